@@ -1,8 +1,8 @@
 """The rules for a GPU's error counters, whichever source read them."""
 
 from gpuwb.health.findings import Finding, State
-from gpuwb.health.xids import REBOOT, REPLACE, RESET, RESET_LATER
 from gpuwb.model.records import Counters
+from gpuwb.model.xids import REBOOT, REPLACE, RESET, RESET_LATER
 
 
 def counter_findings(source: str, counters: Counters) -> list[Finding]:

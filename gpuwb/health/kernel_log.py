@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from gpuwb.health.findings import Finding, State, silence
 from gpuwb.health.testimony import Testimony, pci_address, stated
-from gpuwb.health.xids import REBOOT, severity_of, sxid_finding, xid_finding
+from gpuwb.health.xids import severity_of, sxid_finding, xid_finding
 from gpuwb.model.errors import GpuwbError
 from gpuwb.model.records import Gpu
 from gpuwb.model.text import printable
+from gpuwb.model.xids import REBOOT
 
 SOURCE = "kernel log"
 

@@ -10,8 +10,9 @@ from gpuwb.health.counters import counter_findings
 from gpuwb.health.exposition import Series, parse_page
 from gpuwb.health.findings import Finding, State, silence
 from gpuwb.health.testimony import Testimony, filled, pci_address, stated
-from gpuwb.health.xids import READ_LINE, xid_finding
+from gpuwb.health.xids import xid_finding
 from gpuwb.model.records import Counters, Gpu
+from gpuwb.model.xids import READ_LINE
 
 DCGM, AMD = "dcgm-exporter", "AMD exporter"
 # The series that the rules below use, under each name that dcgm-exporter has had: DCGM renamed most fields in 2026.

@@ -13,8 +13,8 @@ from gpuwb.health import cluster_state
 from gpuwb.health.findings import Finding, NodeHealth, State, silence
 from gpuwb.health.scraping import Scrape
 from gpuwb.health.testimony import Testimony, filled, in_host_order
-from gpuwb.health.xids import IGNORED_BY_PLUGIN
 from gpuwb.model.records import Gpu
+from gpuwb.model.xids import IGNORED_BY_PLUGIN
 
 _ABSENT = "absent"
 _MOST_CARDS = 1024

@@ -10,10 +10,10 @@ from xml.parsers.expat import ErrorString
 from gpuwb.health.counters import any_was_read, counter_findings
 from gpuwb.health.findings import Finding, State, silence
 from gpuwb.health.testimony import Testimony, pci_address, stated
-from gpuwb.health.xids import REBOOT, REPLACE, RESET, RESET_LATER
 from gpuwb.model.errors import GpuwbError
 from gpuwb.model.records import Counters, Gpu
 from gpuwb.model.scalars import MAX_DEPTH
+from gpuwb.model.xids import REBOOT, REPLACE, RESET, RESET_LATER
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuwb.model.actions import Action, Kind
+from gpuwb.model.actions import Action, Measures
 from gpuwb.model.judging_counters import judge_counters
 from gpuwb.model.judging_peers import judge_peers
 from gpuwb.model.judging_readings import judge_readings, judge_unread
@@ -48,7 +48,7 @@ def judge_step(
         counters, sheet.measurements = sheet.measurements, []
         is_complete = evidence.rounds and not evidence.trouble
         # A wrong answer stands, whatever else is missing.
-        if evidence.wrong or (is_complete and action.kind is not Kind.PEER):
+        if evidence.wrong or (is_complete and not action.measures(Measures.PEER_COPIES)):
             _judge_answers(sheet, like)
         elif is_complete:
             judge_peers(sheet, sheets)
@@ -107,12 +107,12 @@ def _judge_trouble(sheet: Sheet, trouble: Trouble, like: Sequence[Sheet]) -> Non
     if trouble is Trouble.UNSUPPORTED:
         # A warning counts as success, which a GPU must not get for an action that it did not run.
         sheet.findings = [finding for finding in sheet.findings if not finding.verdict.is_success]
-        if sheet.action.kind is Kind.POWER and _lacks_its_power_limit(sheet.gpu):
+        if sheet.action.measures(Measures.POWER_DRAW) and _lacks_its_power_limit(sheet.gpu):
             sheet.find(Verdict.ERROR, "its power limit could not be read", RETRY)
     troubles_of_like = {(other.evidence.trouble, other.evidence.detail) for other in like}
     if trouble is Trouble.DEVICE_FAULT and troubles_of_like == {(trouble, detail)}:
         sheet.find(Verdict.ERROR, f"all {len(like) + 1} like GPUs met the same fault: {detail}", _OUR_ERROR)
-    elif verdict is Verdict.FAIL and sheet.action.kind is Kind.PEER:
+    elif verdict is Verdict.FAIL and sheet.action.measures(Measures.PEER_COPIES):
         # Only this GPU's own counters can show that the fault was at its end.
         sheet.find(Verdict.ERROR, f"this GPU or one of its peers faulted: {detail}", "Run `mem` on each of them.")
     else:
@@ -127,7 +127,7 @@ def _lacks_its_power_limit(gpu: Gpu) -> bool:
 def _judge_answers(sheet: Sheet, like: Sequence[Sheet]) -> None:
     evidence = sheet.evidence
     # Products are never begun on memory that gives wrong words.
-    has_products = sheet.action.kind in (Kind.GEMM, Kind.POWER) and "wrong_words" not in evidence.values
+    has_products = sheet.action.measures(Measures.PRODUCTS) and "wrong_words" not in evidence.values
     noun = "product" if has_products else "word"
     # A GPU that crashed, or is lost, gave no answer to compare.
     like = [other for other in like if other.evidence.rounds or other.evidence.wrong]

@@ -3,19 +3,11 @@
 from gpuwb.model.records import Cause, Counters
 from gpuwb.model.sheet import REPLACE, Sheet
 from gpuwb.model.verdicts import Verdict
+from gpuwb.model.xids import READ_LINE, rule_for
 
 _RESET = "Drain the node and reset the GPU, which completes the repair."
 _WATCH_MEMORY = "Run `mem` again, and have the GPU replaced if the count keeps growing."
 _RESEAT = "Reseat the card and its cables or bridges, and test again."
-# From NVIDIA's XID catalogue. Any other code raised under our load is shown as a warning.
-_FATAL_XIDS = {
-    48: ("a double-bit ECC error", Cause.UNCORRECTABLE_ERROR),
-    64: ("a failed row remap or page retirement", Cause.UNCORRECTABLE_ERROR),
-    79: ("it fell off the bus", Cause.LOST),
-    94: ("a contained uncorrectable error", Cause.UNCORRECTABLE_ERROR),
-    95: ("an uncontained uncorrectable error", Cause.UNCORRECTABLE_ERROR),
-    140: ("an unrecovered ECC error", Cause.UNCORRECTABLE_ERROR),
-}
 _WATCHED = {
     "corrected_errors": ("corrected memory errors grew by", _WATCH_MEMORY),
     "retired_pages": ("retired pages grew by", _WATCH_MEMORY),
@@ -62,11 +54,17 @@ def judge_counters(sheet: Sheet, seconds: float | None) -> None:
     if before.repair_pending or after.repair_pending:
         sheet.find(Verdict.WARN, "a row remap or page retirement is pending", _RESET)
     for xid in dict.fromkeys((*(before.xids or ()), *(after.xids or ()))):
-        if xid in _FATAL_XIDS:
-            meaning, cause = _FATAL_XIDS[xid]
-            sheet.find(Verdict.FAIL, f"XID {xid}: {meaning}", REPLACE, cause)
-        else:
-            sheet.find(Verdict.WARN, f"the driver raised XID {xid}", "Read the kernel log for what it says of it.")
+        _judge_xid(sheet, xid, after)
+
+
+def _judge_xid(sheet: Sheet, xid: int, after: Counters) -> None:
+    rule = rule_for(xid)
+    if rule.test_failure is None:
+        sheet.find(Verdict.WARN, f"the driver raised XID {xid}: {rule.meaning}", READ_LINE)
+    else:
+        # After a contained error, health's own step is only for the application that met it.
+        next_step = rule.next_step if rule.test_failure is Cause.OTHER else REPLACE
+        sheet.find(Verdict.FAIL, f"XID {xid}: {rule.meaning}", next_step, rule.test_failure)
 
 
 def _growth(before: Counters, after: Counters, counter: str) -> int | None:

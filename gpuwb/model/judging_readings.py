@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median_high
 
-from gpuwb.model.actions import DEFAULT_MEMORY_SHARE, Action, Kind
+from gpuwb.model.actions import DEFAULT_MEMORY_SHARE, Measures
 from gpuwb.model.limits import Bounds, SiteLimit, is_slice
 from gpuwb.model.records import Limit, Link, Measurement
 from gpuwb.model.sheet import RETRY, Sheet, rounded
@@ -39,17 +39,16 @@ _UNREPORTED = "the driver did not report it"
 
 
 def judge_readings(sheet: Sheet, like: Sequence[Sheet]) -> None:
-    kind = sheet.action.kind
     # Heat and a narrow link come first, because they explain the slowness that follows from them.
     _judge_heat(sheet)
-    if kind is Kind.PCIE:
+    if sheet.action.measures(Measures.PCIE_LINK):
         _judge_link(sheet, sheet.evidence.link or Link())
-    for rate in _rates_of(sheet.action):
+    for rate in sheet.action.rates:
         _judge_speed(sheet, rate)
     if not sheet.action.pulse_s:
         _judge_against_like(sheet, like)
         _judge_trend(sheet)
-    if kind is Kind.MEMORY:
+    if sheet.action.measures(Measures.MEMORY_COVERAGE):
         _judge_coverage(sheet)
     _judge_power(sheet)
     if side := sheet.value("matrix_side"):
@@ -59,7 +58,7 @@ def judge_readings(sheet: Sheet, like: Sequence[Sheet]) -> None:
 def judge_unread(sheet: Sheet) -> None:
     """A built-in limit lapses where a card lacks the sensor. One that the site asked for must not lapse unseen."""
     shown = {measurement.name: measurement.value for measurement in sheet.measurements}
-    for name in _FROM_DRIVER + _FROM_LINK * (sheet.action.kind is Kind.PCIE):
+    for name in _FROM_DRIVER + _FROM_LINK * sheet.action.measures(Measures.PCIE_LINK):
         limit = sheet.bounds(name)
         if shown.get(name) is not None or not isinstance(limit, SiteLimit):
             continue
@@ -70,17 +69,8 @@ def judge_unread(sheet: Sheet) -> None:
             sheet.find(Verdict.WARN, f"the recipe's limit on {name} went unchecked: {_UNREPORTED}", step)
 
 
-def _rates_of(action: Action) -> tuple[str, ...]:
-    return {
-        Kind.MEMORY: ("memory_rate",),
-        Kind.BANDWIDTH: ("copy_rate",),
-        Kind.PCIE: ("host_to_device_rate", "device_to_host_rate"),
-        Kind.PEER: (),
-    }.get(action.kind, (f"{action.product_precision}_rate",))
-
-
 def _judge_speed(sheet: Sheet, name: str) -> None:
-    rate, is_link = sheet.value(name), sheet.action.kind is Kind.PCIE
+    rate, is_link = sheet.value(name), sheet.action.measures(Measures.PCIE_LINK)
     if not rate or rate < 0:
         _missing(sheet, name, "no rate was measured")
         return
@@ -96,12 +86,12 @@ def _judge_speed(sheet: Sheet, name: str) -> None:
 def _judge_against_like(sheet: Sheet, like: Sequence[Sheet]) -> None:
     """A link is as good as its slower direction."""
     comparable, shares = [other for other in like if _is_comparable(sheet, other)], []
-    for name in _rates_of(sheet.action):
+    for name in sheet.action.rates:
         rates = [rate for other in comparable if (rate := other.value(name))]
         if rates and (own := sheet.value(name)):
             shares.append(100 * own / median_high(rates))
     if shares:
-        is_link = sheet.action.kind is Kind.PCIE
+        is_link = sheet.action.measures(Measures.PCIE_LINK)
         name, step = ("link_rate_against_like_gpus", _LINK) if is_link else ("rate_against_like_gpus", _SLOW)
         sheet.hold(name, min(shares), "its rate against like GPUs of the node is", step)
 
@@ -109,9 +99,9 @@ def _judge_against_like(sheet: Sheet, like: Sequence[Sheet]) -> None:
 def _judge_trend(sheet: Sheet) -> None:
     action = sheet.action
     # A processor shares its cores with whatever else runs, so its trend says nothing about it.
-    if action.seconds < _LEAST_SECONDS_FOR_A_TREND or action.kind is Kind.PCIE or sheet.gpu.vendor == "cpu":
+    if action.seconds < _LEAST_SECONDS_FOR_A_TREND or action.measures(Measures.PCIE_LINK) or sheet.gpu.vendor == "cpu":
         return
-    for name in _rates_of(action):
+    for name in action.rates:
         first, last = sheet.value(f"{name}_first"), sheet.value(f"{name}_last")
         if first and last is not None:
             sheet.hold("last_against_first", 100 * last / first, "its rate at the end against the start is", _COOLING)
@@ -181,7 +171,7 @@ def _judge_heat(sheet: Sheet) -> None:
 
 def _judge_power(sheet: Sheet) -> None:
     watts, limit = sheet.value("power"), sheet.gpu.power_limit_w
-    if sheet.action.kind is not Kind.POWER:
+    if not sheet.action.measures(Measures.POWER_DRAW):
         if watts is not None:
             sheet.show("power", watts)
     elif watts is None or not limit:

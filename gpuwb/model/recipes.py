@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuwb.model.actions import Action, Kind
+from gpuwb.model.actions import Action, Scope
 from gpuwb.model.cases import Backend, Case
 from gpuwb.model.errors import UsageError, suggestion
 from gpuwb.model.events import WHOLE_GPU
@@ -56,8 +56,7 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def needs_whole_node(self) -> bool:
-        """Whether it loads, or measures, something that the node's GPUs share."""
-        return any(action.kind in (Kind.POWER, Kind.PCIE, Kind.PEER) for action in self.actions)
+        return any(action.spec.scope is Scope.NODE for action in self.actions)
 
     def to_data(self) -> dict[str, Any]:
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from gpuwb.model.actions import Action, Kind
+from gpuwb.model.actions import Action, Measures, Scheduling
 from gpuwb.model.cases import Backend, Case
 from gpuwb.model.limits import figures_of, is_slice
 from gpuwb.model.progress import Progress
@@ -84,19 +84,19 @@ class Lane:
         if track.device is not Backend.CUDA:
             # Simulated GPUs share no power supply and no bus, so there is nothing to wait for.
             return self._perform(action, seconds, self._peers_among(list(track.gpus)))
-        if action.kind not in (Kind.POWER, Kind.PCIE, Kind.PEER):
+        scheduling, uses_peers = action.spec.scheduling, action.measures(Measures.PEER_COPIES)
+        if scheduling is Scheduling.INDEPENDENT:
             return self._perform(action, seconds)
-        if action.kind is Kind.PEER and self._peers_among(list(track.gpus)):
+        if uses_peers and self._peers_among(list(track.gpus)):
             # In exclusive-process mode, an idle worker's context would lock the peers out of this GPU.
             self._dismiss_worker()
         present = self._meet(action)
-        if action.kind is Kind.POWER:
+        if scheduling is Scheduling.TOGETHER:
             return self._perform(action, seconds)
         if self._place not in present:
             detail = "it fell silent for so long that the other GPUs went on without it"
             return self._record(action, Evidence(trouble=Trouble.SET_UP, detail=detail))
-        # GPUs behind one switch would halve each other's rates, so links are measured in turns.
-        peers = self._peers_among(present) if action.kind is Kind.PEER else ()
+        peers = self._peers_among(present) if uses_peers else ()
         for turn in present:
             if turn == self._place:
                 goes_on = self._perform(action, max(min(seconds, _LEAST_TURN_S), seconds / len(present)), peers)

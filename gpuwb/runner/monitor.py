@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gpuwb.devices.sensors import AbsentSensors, Sensors
-from gpuwb.model.actions import Kind
+from gpuwb.model.actions import Measures
 from gpuwb.model.records import Counters, Link
 from gpuwb.runner.messages import Heartbeat, Reply, Request
 
@@ -41,7 +41,7 @@ class Monitor:
     def begin(self, request: Request) -> None:
         self._began = self._next_sample = self._now()
         self._interval = max(_LEAST_INTERVAL_S, request.seconds / MOST_SAMPLES)
-        self._watches_link, self.link = request.action.kind is Kind.PCIE, None
+        self._watches_link, self.link = request.action.measures(Measures.PCIE_LINK), None
 
     def elapsed_s(self) -> float:
         return round(self._now() - self._began, 2)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuwb.devices.protocol import Device, DeviceError
 from gpuwb.devices.sensors import AbsentSensors, Sensors
-from gpuwb.model.actions import Kind
+from gpuwb.model.actions import Measures
 from gpuwb.model.cases import Backend
 from gpuwb.model.records import Evidence, Trouble
 from gpuwb.runner.lifeline import die_with_parent, private_stdout
@@ -40,7 +40,7 @@ def main() -> None:
     )
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=Request)
-        if request.action.kind is Kind.POWER and assignment.gpu.power_limit_w is None:
+        if request.action.measures(Measures.POWER_DRAW) and assignment.gpu.power_limit_w is None:
             send(Finished(Evidence(trouble=Trouble.UNSUPPORTED, detail="this device reports no power limit")))
             continue
         before = monitor.counters()

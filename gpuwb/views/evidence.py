@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from gpuwb.history.life import Life
+from gpuwb.model.actions import copies_between_gpus
 from gpuwb.model.cases import Backend
 from gpuwb.model.records import Record
 from gpuwb.model.rows import MEASUREMENT_COLUMNS, measurement_rows
@@ -60,7 +61,7 @@ def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
 
 def _command(record: Record) -> str:
     # Copies between GPUs need the others too.
-    is_alone = all(action.get("kind") != "peer" for action in record.recipe.get("actions", ()))
+    is_alone = not copies_between_gpus(record.recipe)
     options = ["--gpus", str(record.gpus[0].gpu.uuid)] if is_alone else []
     options += ["--iterations", str(record.case.iterations)] if record.case.iterations > 1 else []
     options += ["--device", record.device] if record.device is not Backend.CUDA else []

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpuwb.campaign.execution import Update
 from gpuwb.campaign.plan import PLAN_COLUMNS, Intent, PlanData
 from gpuwb.history.timeline import TIMELINE_COLUMNS, timeline_rows
+from gpuwb.model.actions import copies_between_gpus
 from gpuwb.model.cases import Backend
 from gpuwb.model.events import TestEvent
 from gpuwb.model.records import ActionResult, Gpu, GpuResult, Record
@@ -54,7 +55,7 @@ def campaign_sentence(records: Sequence[Record]) -> str:
         by_node.setdefault(record.node, []).append(record.verdict)
     nodes = f" Nodes: {_in_words(_by_worst(by_node.values()))}." if len(by_node) > 1 else ""
     # Whoever tests a node's links between GPUs may take those between nodes to be covered too.
-    has_links = any(action.get("kind") == "peer" for item in records for action in item.recipe.get("actions", ()))
+    has_links = any(copies_between_gpus(record.recipe) for record in records)
     is_fabric_expected = (nodes or has_links) and records[0].device is not Backend.CPU
     fabric = " The fabric between nodes was not tested." if is_fabric_expected else ""
     return f"{tally_sentence(records)}{nodes}{fabric}"

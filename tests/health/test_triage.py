@@ -5,9 +5,10 @@ import pytest
 
 import gpuwb
 from gpuwb.cluster.connection import Cluster
-from gpuwb.health.xids import RULES, sxid_finding, xid_finding
+from gpuwb.health.xids import sxid_finding, xid_finding
 from gpuwb.history.sync import history_of
 from gpuwb.model.journal import Entry, Happening
+from gpuwb.model.xids import RULES
 from tests.health.cluster import set_status
 from tests.product.in_process import called
 from tests.sandbox.pods import Pod, tenant_container

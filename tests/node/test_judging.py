@@ -72,7 +72,8 @@ def linked(generation, width, max_generation, gb_s):
         (GEMM, counted({"nvlink_errors": 0}, {"nvlink_errors": 3}), "warn", "links to other GPUs"),
         (GEMM, counted({"uncorrectable_errors": 0}, {}), "warn", "only one end"),
         (GEMM, having(fp16_rate_first=700, fp16_rate_last=0), "warn", "at the end against the start"),
-        (GEMM, counted({}, {"xids": (119,)}), "warn", "XID 119"),
+        (GEMM, counted({}, {"xids": (119,)}), "fail", "XID 119"),
+        (GEMM, counted({}, {"xids": (13,)}), "warn", "XID 13"),
         (GEMM, Evidence(trouble=Trouble.CRASH, after=Counters(lost="gone")), "fail", "lost"),
     ],
 )

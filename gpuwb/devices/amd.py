@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuwb.devices import sysfs
+from gpuwb.devices.amd_metrics import read_metrics
 from gpuwb.devices.sensors import AbsentSensors, Sensors, Sighting, use_of
 from gpuwb.model.places import pod_path
 from gpuwb.model.records import Counters, Gpu, Link, Sample
@@ -14,7 +16,13 @@ _KFD = "/sys/devices/virtual/kfd/kfd"
 _GRAPHICS_VENDOR = "0x1002"
 # The driver's own share of an idle card's memory, with room to spare.
 _IDLE_BYTES = 512 << 20
-_GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
+# A virtual function cannot read the product's name.
+_MODELS_BY_PCI_ID = {
+    "0x74a1": "AMD Instinct MI300X",
+    "0x74b5": "AMD Instinct MI300X VF",
+    "0x74a5": "AMD Instinct MI325X",
+    "0x75a3": "AMD Instinct MI355X",
+}
 _SENSORS_BY_PREFERENCE = ("junction", "edge")
 
 
@@ -59,8 +67,8 @@ class AmdSensors:
 
     def sample(self, elapsed_s: float) -> Sample:
         temperatures, slowdown = self._temperatures()
-        microwatts = _integer(self._hwmon / "power1_average") or _integer(self._hwmon / "power1_input")
-        clock = re.search(r"(\d+)\s*mhz\s*\*", _text(self._folder / "pp_dpm_sclk"), re.IGNORECASE)
+        microwatts = sysfs.integer(self._hwmon / "power1_average") or sysfs.integer(self._hwmon / "power1_input")
+        clock = re.search(r"(\d+)\s*mhz\s*\*", sysfs.text(self._folder / "pp_dpm_sclk"), re.IGNORECASE)
         return Sample(
             elapsed_s,
             next((temperatures[label] for label in _SENSORS_BY_PREFERENCE if label in temperatures), None),
@@ -74,15 +82,18 @@ class AmdSensors:
         links = blocks.get("xgmi_wafl", "")
         # Each line ends in R for a page that is retired, P for one that waits, and F for one that could not be.
         bad_pages = self._folder / "ras/gpu_vram_bad_pages"
-        states = re.findall(r":\s*([RPF])\s*$", _text(bad_pages), re.MULTILINE) if bad_pages.exists() else None
+        states = re.findall(r":\s*([RPF])\s*$", sysfs.text(bad_pages), re.MULTILINE) if bad_pages.exists() else None
         values = {
             "corrected_errors": _sum_of("ce", "\n".join(blocks.values())),
             # A deferred error is an uncorrectable one whose data nothing has used yet.
             "uncorrectable_errors": _sum_of("ue|de", "\n".join(blocks.values())),
             "retired_pages": None if states is None else len(states),
-            "pcie_replays": _integer(self._folder / "pcie_replay_count"),
+            "pcie_replays": sysfs.integer(self._folder / "pcie_replay_count"),
             "nvlink_errors": _sum_of("ue", links),
         }
+        metrics = read_metrics(sysfs.content(self._folder / "gpu_metrics"))
+        # The file is there only on a card that has ECC. Bit 0 of the mask is the memory controller's.
+        features = re.search(r"feature mask: (0x[0-9a-f]+)", sysfs.text(self._folder / "ras/features"))
         return Counters(
             corrected_errors=values["corrected_errors"],
             uncorrectable_errors=values["uncorrectable_errors"],
@@ -91,22 +102,27 @@ class AmdSensors:
             remap_failed=None if states is None else "F" in states,
             pcie_replays=values["pcie_replays"],
             nvlink_errors=values["nvlink_errors"],
+            nvlinks_up=metrics.links_up,
+            nvlinks_down=metrics.links_down,
+            ecc_off=bool(features and not int(features[1], 16) & 1 and "Instinct" in _model(self._folder)),
+            throttle_ticks=metrics.throttle_ticks,
             unread={name: "amdgpu does not report it" for name, value in values.items() if value is None},
         )
 
     def link(self) -> Link:
         # A card can hold a PCIe switch, behind which the GPU's own link is always at its best.
         edge = self._folder.resolve()
-        while _text(edge.parent / "vendor") == _GRAPHICS_VENDOR:
+        while sysfs.text(edge.parent / "vendor") == _GRAPHICS_VENDOR:
             edge = edge.parent
         # Unlike NVML's, the card's maximum takes no account of the port above it.
         ends = (edge, edge.parent)
-        return Link(
-            generation=_generation(edge / "current_link_speed"),
-            width=_lanes(edge / "current_link_width"),
-            max_generation=min(filter(None, (_generation(end / "max_link_speed") for end in ends)), default=None),
-            max_width=min(filter(None, (_lanes(end / "max_link_width") for end in ends)), default=None),
+        link = Link(
+            generation=sysfs.generation(edge / "current_link_speed"),
+            width=sysfs.lanes(edge / "current_link_width"),
+            max_generation=min(filter(None, (sysfs.generation(end / "max_link_speed") for end in ends)), default=None),
+            max_width=min(filter(None, (sysfs.lanes(end / "max_link_width") for end in ends)), default=None),
         )
+        return sysfs.with_uplink(link, edge)
 
     def _ras_blocks(self) -> dict[str, str]:
         blocks = {name: text for name, text in _ras_texts(self._folder).items() if name not in self._mute_blocks}
@@ -118,10 +134,10 @@ class AmdSensors:
         temperatures, too_hot = {}, []
         for label in self._hwmon.glob("temp*_label"):
             reading, critical = (
-                _integer(label.with_name(label.name.replace("label", end))) for end in ("input", "crit")
+                sysfs.integer(label.with_name(label.name.replace("label", end))) for end in ("input", "crit")
             )
             if reading:
-                temperatures[_text(label)] = reading / 1000
+                temperatures[sysfs.text(label)] = reading / 1000
             if reading and critical:
                 too_hot.append(reading >= critical)
         return temperatures, (("thermal",) if any(too_hot) else ()) if too_hot else None
@@ -131,8 +147,10 @@ def _nodes() -> list[_Node]:
     """In ROCr's order. A processor has the id 0, and a GPU that this container was not given cannot be read."""
     nodes = []
     for folder in sorted(pod_path(_KFD).glob("topology/nodes/[0-9]*"), key=lambda folder: int(folder.name)):
-        kfd_id = _integer(folder / "gpu_id")
-        facts = {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", _text(folder / "properties"), re.M)}
+        kfd_id = sysfs.integer(folder / "gpu_id")
+        facts = {
+            name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", sysfs.text(folder / "properties"), re.M)
+        }
         if kfd_id and "location_id" in facts and "drm_render_minor" in facts:
             place = facts["location_id"]
             card = f"{facts.get('domain', 0):04x}:{place >> 8 & 255:02x}:{place >> 3 & 31:02x}"
@@ -147,14 +165,14 @@ def _nodes() -> list[_Node]:
 
 def _is_partition(node: _Node, nodes: list[_Node]) -> bool:
     shares_id = node.unique_id != 0 and sum(other.unique_id == node.unique_id for other in nodes) > 1
-    return shares_id or _text(node.folder / "current_compute_partition") not in ("", "SPX")
+    return shares_id or sysfs.text(node.folder / "current_compute_partition") not in ("", "SPX")
 
 
 def _used_bytes(node: _Node, nodes: list[_Node]) -> int | None:
     if not _is_partition(node, nodes):
-        return _integer(node.folder / "mem_info_vram_used")
+        return sysfs.integer(node.folder / "mem_info_vram_used")
     # The card's figure would count the tenants of its other partitions.
-    return sum(_integer(path) or 0 for path in pod_path(_KFD).glob(f"proc/*/vram_{node.kfd_id}"))
+    return sum(sysfs.integer(path) or 0 for path in pod_path(_KFD).glob(f"proc/*/vram_{node.kfd_id}"))
 
 
 def _identify(node: _Node, index: int, nodes: list[_Node]) -> Gpu:
@@ -163,8 +181,8 @@ def _identify(node: _Node, index: int, nodes: list[_Node]) -> Gpu:
         uuid = f"GPU-{node.unique_id:016x}" + (f"-{node.pci[-1]}" if is_partition else "")
     else:
         uuid = f"AMD-{os.environ.get('NODE_NAME') or platform.node()}-{node.pci}"
-    model = _text(node.folder / "product_name") or f"AMD device {_text(node.folder / 'device')}".strip()
-    microwatts = _integer(_hwmon(node.folder) / "power1_cap")
+    model = _model(node.folder)
+    microwatts, default = (sysfs.integer(_hwmon(node.folder) / name) for name in ("power1_cap", "power1_cap_default"))
     return Gpu(
         uuid=uuid,
         index=index,
@@ -172,19 +190,25 @@ def _identify(node: _Node, index: int, nodes: list[_Node]) -> Gpu:
         # The suffix keeps the whole card's speed limits off a part of it.
         model=f"{model} (partition)" if is_partition else model,
         pci=node.pci,
-        serial=_text(node.folder / "serial_number") or None,
+        serial=sysfs.text(node.folder / "serial_number") or None,
         kfd_id=node.kfd_id,
-        memory_bytes=None if is_partition else _integer(node.folder / "mem_info_vram_total"),
-        driver=_text(pod_path("/sys/module/amdgpu/version")) or None,
-        vbios=_text(node.folder / "vbios_version") or None,
+        memory_bytes=None if is_partition else sysfs.integer(node.folder / "mem_info_vram_total"),
+        driver=sysfs.text(pod_path("/sys/module/amdgpu/version")) or None,
+        vbios=sysfs.text(node.folder / "vbios_version") or None,
         power_limit_w=microwatts / 1e6 if microwatts and not is_partition else None,
+        default_power_limit_w=default / 1e6 if default and not is_partition else None,
     )
+
+
+def _model(folder: Path) -> str:
+    pci_id = sysfs.text(folder / "device")
+    return sysfs.text(folder / "product_name") or _MODELS_BY_PCI_ID.get(pci_id) or f"AMD device {pci_id}".strip()
 
 
 def _ras_texts(folder: Path) -> dict[str, str]:
     """Each block's counts. An MI300 can have them as aca_umc and so on, in place of umc_err_count."""
     paths = [*folder.glob("ras/aca_*"), *folder.glob("ras/*_err_count")]
-    return {path.name.removeprefix("aca_").removesuffix("_err_count"): _text(path) for path in paths}
+    return {path.name.removeprefix("aca_").removesuffix("_err_count"): sysfs.text(path) for path in paths}
 
 
 def _hwmon(folder: Path) -> Path:
@@ -194,26 +218,3 @@ def _hwmon(folder: Path) -> Path:
 def _sum_of(name: str, text: str) -> int | None:
     counts = re.findall(rf"^(?:{name}): (\d+)", text, re.MULTILINE)
     return sum(map(int, counts)) if counts else None
-
-
-def _lanes(path: Path) -> int | None:
-    """The kernel gives 0 or 255 for a width that it does not know."""
-    lanes = _integer(path)
-    return lanes if lanes and lanes <= 32 else None
-
-
-def _generation(path: Path) -> int | None:
-    speed = re.match(r"\d+(\.\d+)?", _text(path))
-    return _GENERATIONS.get(float(speed[0])) if speed else None
-
-
-def _integer(path: Path) -> int | None:
-    text = _text(path)
-    return int(text) if text.isdecimal() else None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -48,7 +48,7 @@ def _is_mps_share() -> bool:
 
 def _as_share(gpu: Gpu) -> Gpu:
     """The suffix keeps the whole card's speed limits off a part of it."""
-    return replace(gpu, model=gpu.model and f"{gpu.model} (MPS share)", power_limit_w=None)
+    return replace(gpu, model=gpu.model and f"{gpu.model} (MPS share)", power_limit_w=None, default_power_limit_w=None)
 
 
 def _granted(sightings: list[Sighting], names: str) -> list[Sighting]:

@@ -1,6 +1,7 @@
 """NVIDIA GPUs through NVML. Each query stands alone: one that fails leaves its field unknown, and the rest are read."""
 
 import contextlib
+import ctypes
 import re
 from collections.abc import Callable
 from itertools import product
@@ -10,6 +11,7 @@ import pynvml
 from msgspec.structs import replace
 
 from gpuwb.devices.sensors import Sighting, use_of
+from gpuwb.devices.sysfs import with_uplink
 from gpuwb.model.places import pod_path
 from gpuwb.model.records import Counters, Gpu, Link, Sample
 
@@ -40,6 +42,10 @@ _NVLINK_FIELDS = (
         (pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, 0),
     ],
 )
+# Older bindings have no names for these fields.
+_LINK_STATE_FIELD, _RECOVERY_ACTION_FIELD = 165, 230
+# Active, and asleep to save power.
+_LINK_UP_STATES = (1, 2)
 # What an idle device shows as used. A driver before 510 counts its own reserve as well.
 _IDLE_BYTES, _IDLE_SLICE_BYTES, _IDLE_WITH_RESERVE_BYTES = 64 << 20, 256 << 20, 1 << 30
 _MOST_EVENTS = 64
@@ -85,7 +91,7 @@ def find_gpus() -> list[Sighting]:
 class NvmlSensors:
     def __init__(self, gpu: Gpu) -> None:
         _start()
-        self._handle = _card_of(gpu)
+        self._handle, self._pci = _card_of(gpu), gpu.pci
         # A card's XIDs may be those of another slice's tenant.
         self._events = None if _is_slice(gpu) else _Reader(self._handle).read("xids", _listen_for_xids)
 
@@ -117,12 +123,13 @@ class NvmlSensors:
 
     def link(self) -> Link:
         reader = _Reader(self._handle)
-        return Link(
+        link = Link(
             generation=reader.read("link", pynvml.nvmlDeviceGetCurrPcieLinkGeneration),
             width=reader.read("link", pynvml.nvmlDeviceGetCurrPcieLinkWidth),
             max_generation=reader.read("link", pynvml.nvmlDeviceGetMaxPcieLinkGeneration),
             max_width=reader.read("link", pynvml.nvmlDeviceGetMaxPcieLinkWidth),
         )
+        return with_uplink(link, pod_path(f"/sys/bus/pci/devices/{self._pci}"))
 
     def _new_xids(self) -> tuple[int, ...]:
         xids = []
@@ -168,7 +175,10 @@ def _sight(gpu: Gpu) -> list[Sighting]:
         lost = _LOST.get(error.value, "")
         return [Sighting(gpu=gpu, counters=Counters(lost=lost), unreachable=f"NVML cannot open it: {error}")]
     pci = card.read("pci", pynvml.nvmlDeviceGetPciInfo)
-    milliwatts = card.read("power_limit", pynvml.nvmlDeviceGetEnforcedPowerLimit)
+    limit, default = (
+        milliwatts / 1000 if (milliwatts := card.read("power_limit", query)) else None
+        for query in (pynvml.nvmlDeviceGetEnforcedPowerLimit, pynvml.nvmlDeviceGetPowerManagementDefaultLimit)
+    )
     gpu = replace(
         gpu,
         pci=pci and f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
@@ -177,9 +187,7 @@ def _sight(gpu: Gpu) -> list[Sighting]:
     )
     mig_mode = card.read("mig", pynvml.nvmlDeviceGetMigMode)
     counters = _counters(card)
-    whole = _describe(
-        card, replace(gpu, power_limit_w=milliwatts / 1000 if milliwatts else None), counters, _IDLE_BYTES
-    )
+    whole = _describe(card, replace(gpu, power_limit_w=limit, default_power_limit_w=default), counters, _IDLE_BYTES)
     if not (mig_mode and mig_mode[0]):
         return [whole]
     places = range(card.read("mig", pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0)
@@ -209,6 +217,7 @@ def _counters(reader: _Reader) -> Counters:
     ecc, volatile = pynvml.nvmlDeviceGetTotalEccErrors, pynvml.NVML_VOLATILE_ECC
     rows = reader.read("remapped_rows", pynvml.nvmlDeviceGetRemappedRows)
     pending = rows[2] if rows else reader.read("repair_pending", pynvml.nvmlDeviceGetRetiredPagesPendingStatus)
+    links = reader.read("nvlinks_up", _nvlink_states)
     return Counters(
         corrected_errors=reader.read("corrected_errors", ecc, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, volatile),
         uncorrectable_errors=reader.read(
@@ -220,6 +229,11 @@ def _counters(reader: _Reader) -> Counters:
         remap_failed=bool(rows[3]) if rows else None,
         pcie_replays=reader.read("pcie_replays", pynvml.nvmlDeviceGetPcieReplayCounter),
         nvlink_errors=reader.read("nvlink_errors", _nvlink_errors),
+        nvlinks_up=sum(links.values()) if links else None,
+        nvlinks_down=tuple(link for link, is_up in (links or {}).items() if not is_up),
+        recovery_action=reader.read("recovery_action", _recovery_action),
+        sram_threshold_exceeded=bool(reader.read("sram_threshold_exceeded", _sram_threshold_exceeded)),
+        ecc_off=bool(reader.read("ecc_off", _is_ecc_off)),
         lost=reader.lost,
         unread=reader.unread,
     )
@@ -232,12 +246,44 @@ def _retired_pages(handle: Any) -> int:
 
 def _nvlink_errors(handle: Any) -> int:
     for wanted in _NVLINK_FIELDS:
-        # A field that failed raises nothing, and reads as 0. So does that of a link which is down.
-        fields = [field for field in pynvml.nvmlDeviceGetFieldValues(handle, wanted) if not field.nvmlReturn]
-        if fields:
-            narrow = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
-            return sum(field.value.uiVal if field.valueType == narrow else field.value.ullVal for field in fields)
+        if counts := _field_values(handle, wanted):
+            return sum(counts.values())
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def _nvlink_states(handle: Any) -> dict[int, bool]:
+    """Whether each link that the card has is up. Only the field tells a sleeping link from a dead one."""
+    if states := _field_values(handle, [(_LINK_STATE_FIELD, link) for link in _LINKS]):
+        return {link: state in _LINK_UP_STATES for (_, link), state in states.items()}
+    links = {}
+    for link in _LINKS:
+        with contextlib.suppress(pynvml.NVMLError):
+            links[link] = bool(pynvml.nvmlDeviceGetNvLinkState(handle, link))
+    return links
+
+
+def _recovery_action(handle: Any) -> int | None:
+    return next(iter(_field_values(handle, [(_RECOVERY_ACTION_FIELD, 0)]).values()), None)
+
+
+def _field_values(handle: Any, wanted: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """Those that were answered. A field that failed raises nothing, and reads as 0."""
+    narrow = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+    return {
+        key: field.value.uiVal if field.valueType == narrow else field.value.ullVal
+        for key, field in zip(wanted, pynvml.nvmlDeviceGetFieldValues(handle, wanted), strict=True)
+        if not field.nvmlReturn
+    }
+
+
+def _sram_threshold_exceeded(handle: Any) -> bool:
+    status = _newer("c_nvmlEccSramErrorStatus_v1_t")()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return bool(status.bThresholdExceeded)
+
+
+def _is_ecc_off(handle: Any) -> bool:
+    return not pynvml.nvmlDeviceGetEccMode(handle)[0] and bool(pynvml.nvmlDeviceGetDefaultEccMode(handle)[0])
 
 
 def _listen_for_xids(handle: Any) -> Any:

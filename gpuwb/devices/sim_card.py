@@ -5,13 +5,20 @@ The figures are invented to be plausible for the model. None was measured.
 
 import math
 import random
+from collections.abc import Mapping
 
 from gpuwb.model.actions import Precision
 from gpuwb.model.records import Counters, Link, Sample
 from gpuwb.model.simulated import Fault, SimulatedGpu
 
 _UNKNOWN_MODEL = {"fp64": 1, "fp32": 20, "fp16": 100, "memory_gb_s": 800, "pcie_generation": 4, "least_lanes": 16}
-_SHARE_OF_PEAK = 0.7
+# In percent of the peak, where no rate has been published.
+_GEMM_PERCENT = 70
+_SPEED_WITH = {Fault.SLOW: 0.7, Fault.VERY_SLOW: 0.25}
+# Speed falls more slowly than power.
+_SPEED_BY_POWER = 0.8
+_MESH_PEER_GB_S = 44
+_RESET = 1
 _LANE_GB_S = {3: 0.82, 4: 1.63, 5: 3.3}
 _ROOM_C = 32.0
 _WARM_UP_S = 9.0
@@ -21,11 +28,11 @@ _SLOWDOWN_C = 88.0
 class SimulatedCard:
     """Also the card's Sensors."""
 
-    def __init__(self, simulated: SimulatedGpu, figures: dict[str, float], power_limit_w: float | None) -> None:
+    def __init__(self, simulated: SimulatedGpu, figures: Mapping[str, float], power_limit_w: float | None) -> None:
         self.fault = simulated.fault
         self.clock_s = 0.0
         self._is_amd = simulated.gpu.vendor == "amd"
-        self._figures = _UNKNOWN_MODEL | figures
+        self._figures = {**_UNKNOWN_MODEL, **figures}
         self._power_limit_w = power_limit_w or 0
         self._random = random.Random(f"card {simulated.gpu.uuid} {simulated.seed}")
         self._silicon = self._random.uniform(0.98, 1.02)
@@ -36,12 +43,21 @@ class SimulatedCard:
         self._steps_under_load = 0
         self._uncorrectable_errors = 0
         self._xids: list[int] = []
+        self._links = int(self._figures.get("nvlinks", 0))
+        self._links_down: tuple[int, ...] = ()
+        if self.fault is Fault.ECC_STANDING:
+            self._uncorrectable_errors = self._random.randint(1, 7)
+        if self.fault is Fault.LINK_DOWN and self._links:
+            count = self._links // 2 if "cube_mesh" in figures else self._random.randint(1, self._links // 3)
+            self._links_down = tuple(sorted(self._random.sample(range(self._links), count)))
 
     def has(self, precision: Precision) -> bool:
         return precision in self._figures
 
     def flops(self, precision: Precision) -> float:
-        return self._figures[precision] * 1e12 * _SHARE_OF_PEAK * self._pace()
+        is_published = precision in (Precision.FP16, Precision.BF16) and "gemm_percent" in self._figures
+        percent = self._figures["gemm_percent"] if is_published else _GEMM_PERCENT
+        return self._figures[precision] * 1e10 * percent * self._pace()
 
     def memory_bytes_s(self) -> float:
         # A published floor is three quarters of what a sound card gives.
@@ -53,11 +69,12 @@ class SimulatedCard:
 
     def peer_bytes_s(self, other: "SimulatedCard") -> float:
         if self.has_peer_links():
-            return self._figures["peer_floor_gb_s"] * 1.1e9 * self._jitter()
+            share_up = 1 - max(len(card._links_down) for card in (self, other)) / self._links
+            return self._figures.get("peer_floor_gb_s", _MESH_PEER_GB_S) * 1.1e9 * share_up * self._jitter()
         return 0.8 * min(self.host_bytes_s(), other.host_bytes_s())
 
     def has_peer_links(self) -> bool:
-        return "peer_floor_gb_s" in self._figures
+        return bool(self._links)
 
     def advance(self, seconds: float, load: float) -> None:
         self.clock_s += seconds
@@ -68,6 +85,8 @@ class SimulatedCard:
         if self.fault is Fault.ECC and self._steps_under_load == 5 and not self._uncorrectable_errors:
             self._uncorrectable_errors = 1
             self._xids.append(48)
+        if self.fault is Fault.GSP_TIMEOUT and load and self._steps_under_load == 5:
+            self._xids.append(119)
 
     def sample(self, elapsed_s: float) -> Sample:
         draw = (0.12 + 0.87 * self._load) * (0.85 if self._is_too_hot() else 1) * self._jitter()
@@ -79,11 +98,16 @@ class SimulatedCard:
 
     def counters(self) -> Counters:
         xids, self._xids = tuple(self._xids), []
+        has_ecc = self.fault is not Fault.ECC_OFF and self._figures.get("ecc_by_default", 1)
         return Counters(
-            corrected_errors=self._old_corrected_errors,
-            uncorrectable_errors=self._uncorrectable_errors,
+            corrected_errors=self._old_corrected_errors if has_ecc else None,
+            uncorrectable_errors=self._uncorrectable_errors if has_ecc or self._uncorrectable_errors else None,
             pcie_replays=0,
-            xids=None if self._is_amd else xids,
+            nvlinks_up=self._links - len(self._links_down) if self._links else None,
+            nvlinks_down=self._links_down,
+            recovery_action=_RESET if self.fault is Fault.RESET_NEEDED else None,
+            ecc_off=self.fault is Fault.ECC_OFF,
+            xids=None if self._is_amd and not xids else xids,
         )
 
     def link(self) -> Link:
@@ -96,13 +120,17 @@ class SimulatedCard:
         return int(self._figures["pcie_generation"])
 
     def _lanes(self) -> int:
-        return int(self._figures["least_lanes"]) // (4 if self.fault is Fault.NARROW_LINK else 1)
+        # Where a single lane is accepted, it is because the host's data takes another way.
+        lanes = int(self._figures["least_lanes"])
+        return (lanes if lanes > 1 else 16) // (4 if self.fault is Fault.NARROW_LINK else 1)
 
     def _is_too_hot(self) -> bool:
         return self._temperature_c >= _SLOWDOWN_C
 
     def _pace(self) -> float:
-        slowed = 0.7 if self.fault is Fault.SLOW else 0.75 if self._is_too_hot() else 1
+        slowed = _SPEED_WITH[self.fault] if self.fault in _SPEED_WITH else 0.75 if self._is_too_hot() else 1
+        if self._power_limit_w and "power_w" in self._figures:
+            slowed *= min(1, self._power_limit_w / self._figures["power_w"]) ** _SPEED_BY_POWER
         return self._silicon * slowed * (1 - 0.0004 * (self._temperature_c - _ROOM_C)) * self._jitter()
 
     def _jitter(self) -> float:

@@ -2,7 +2,7 @@
 
 from gpuwb.health.findings import Finding, State
 from gpuwb.model.records import Counters
-from gpuwb.model.xids import REBOOT, REPLACE, RESET, RESET_LATER
+from gpuwb.model.xids import REBOOT, REPLACE, RESET, RESET_LATER, recovery_request
 
 
 def counter_findings(source: str, counters: Counters) -> list[Finding]:
@@ -11,10 +11,13 @@ def counter_findings(source: str, counters: Counters) -> list[Finding]:
     The rules for repairs are those of NVIDIA's guide to GPU memory error management.
     """
     errors = counters.uncorrectable_errors
+    request, recovery = recovery_request(counters.recovery_action or 0)
     rules = (
         (counters.lost, "lost", State.UNHEALTHY, counters.lost, RESET if "reset" in counters.lost else REBOOT),
         (counters.remap_failed, "remap-failed", State.UNHEALTHY, "a bad row of memory could not be remapped", REPLACE),
         (errors, "ecc", State.UNHEALTHY, f"uncorrectable ECC errors since the driver loaded: {errors}", RESET),
+        (counters.sram_threshold_exceeded, "sram", State.UNHEALTHY, "SRAM errors passed their threshold", REPLACE),
+        (counters.recovery_action, "recovery-action", State.UNHEALTHY, request, recovery),
         (counters.repair_pending, "repair-pending", State.WARNING, "a memory repair waits for a reset", RESET_LATER),
     )
     return [

@@ -10,16 +10,17 @@ import time
 from datetime import UTC, datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuwb.devices.sensors import Sighting
-from gpuwb.devices.sim_machine import visible_simulated_gpus
+from gpuwb.devices.sim_machine import sighting_of, visible_simulated_gpus
 from gpuwb.health.counters import any_was_read, counter_findings
 from gpuwb.health.findings import NodeHealth, silence
 from gpuwb.health.kernel_log import KernelLog
 from gpuwb.health.testimony import Testimony, merge
 from gpuwb.model.cases import Backend
 from gpuwb.model.places import pod_path
-from gpuwb.model.records import Counters, Gpu
+from gpuwb.model.records import Gpu
 from gpuwb.model.simulated import Fault, SimulatedGpu
 
 _KMSG_RECORD = re.compile(r"^\d+,\d+,(\d{1,18}),[^;\n]*;(.*(?:NVRM|SXid).*)", re.MULTILINE)
@@ -84,11 +85,10 @@ def _abandon(probe: subprocess.Popen[bytes]) -> None:
 
 
 def _simulated(simulated: SimulatedGpu) -> Sighting:
-    counters = Counters(
-        uncorrectable_errors=int(simulated.fault is Fault.ECC),
-        lost="it has fallen off the bus" if simulated.fault is Fault.LOST else "",
-    )
-    return Sighting(gpu=simulated.gpu, in_use="some of its memory is in use" * simulated.busy, counters=counters)
+    seen = sighting_of(simulated)
+    # In a test this fault shows only under load. A driver would still count it afterwards.
+    counters = replace(seen.counters, uncorrectable_errors=1) if simulated.fault is Fault.ECC else seen.counters
+    return replace(seen, gpu=simulated.gpu, counters=counters)
 
 
 def _testimony(source: str, seen: Sighting) -> Testimony:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from gpuwb.history.readings import Rate, Reading
+from gpuwb.model.limits import default_power_limit_w, is_power_capped
 from gpuwb.model.rows import Row
 from gpuwb.model.sheet import amount
 
@@ -91,7 +92,9 @@ def outlier_rows(placings: Iterable[Placing], earlier: Iterable[Reading]) -> lis
 
 
 def _likeness(reading: Reading) -> tuple[object, ...]:
-    return reading.device, reading.gpu.model, reading.gpu.power_limit_w, reading.recipe, reading.workload
+    """A cap that nobody declared is no excuse."""
+    cap = reading.gpu.power_limit_w if reading.declared_cap else None
+    return reading.device, reading.gpu.model, cap, reading.recipe, reading.workload
 
 
 def _group(rates: Sequence[Rate]) -> Group:
@@ -154,7 +157,7 @@ def _row(placing: Placing, runs: Sequence[Reading]) -> Row:
         row |= {"median": round(group.median, 2), "shortfall_percent": round(100 * shortfall, 1)}
     if placing.state == "unjudged":
         why = "too few peers" if shortfall is None else "peers too uneven"
-        limit = f" at {reading.gpu.power_limit_w:g} W" if reading.gpu.power_limit_w else ""
+        limit = f" at {reading.gpu.power_limit_w:g} W" if reading.declared_cap else ""
         return row | {"finding": f"{why} to judge by: {len(group.rates):,} of this model{limit} ran {reading.recipe}"}
     if placing.state == "sound":
         return row
@@ -184,6 +187,9 @@ def _likely_cause(reading: Reading, rate: Rate, group: Group) -> str:
         if link and link.generation and link.max_generation and link.generation < link.max_generation:
             return f"a slow link: PCIe generation {link.generation} of {link.max_generation}"
         return "its link, or the host: check the slot, the riser and the NUMA placement"
+    if is_power_capped(reading.gpu) and not reading.declared_cap:
+        default = default_power_limit_w(reading.gpu)
+        return f"a power cap of {reading.gpu.power_limit_w:g} W, where the default limit is {default:g} W"
     fade = f", ending at {rate.last_against_first:.0f}% of its start" if (rate.last_against_first or 100) < 95 else ""
     heat = f" at {rate.temperature_c:.0f} °C" if rate.temperature_c else ""
     if rate.time_slowed:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwb.model.cases import Backend
+from gpuwb.model.limits import is_power_capped
 from gpuwb.model.names import digest
 from gpuwb.model.records import ActionResult, Counters, Gpu, GpuResult, Link, Measurement, Record
 from gpuwb.model.rows import Row
@@ -45,6 +46,8 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     next_step: str = ""
     # Whether it is a failure that no later pass clears.
     lasting: bool = False
+    # Whether its recipe declared the power cap that it ran under.
+    declared_cap: bool = False
     rates: dict[str, Rate] = {}
     link: Link | None = None
     counters: Counters | None = None
@@ -89,6 +92,7 @@ def readings_of(record: Record) -> list[Reading]:
                 reason=result.reason,
                 next_step=result.next_step,
                 lasting=(result.gpu.uuid, result.gpu.index) in lasting,
+                declared_cap=_has_declared_cap(result),
                 rates=_rates(result, pulsed),
                 link=next((item.link for item in evidence if item.link), None),
                 counters=next((item.after for item in evidence if item.after), None),
@@ -103,6 +107,11 @@ def rate_name(action: str, measurement: str) -> str | None:
     if not measurement.endswith("_rate"):
         return None
     return f"{action} {measurement.removesuffix('_rate').replace('_', ' ')}" if "_to_" in measurement else action
+
+
+def _has_declared_cap(result: GpuResult) -> bool:
+    shown = (item for action in result.actions for item in action.measurements if item.name == "power_limit")
+    return is_power_capped(result.gpu) and any(item.verdict is Verdict.PASS for item in shown)
 
 
 def _rates(result: GpuResult, pulsed: set[str]) -> dict[str, Rate]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuwb.model.actions import Action, Measures
 from gpuwb.model.judging_counters import judge_counters
+from gpuwb.model.judging_nvlinks import judge_nvlinks
 from gpuwb.model.judging_peers import judge_peers
 from gpuwb.model.judging_readings import judge_readings, judge_unread
 from gpuwb.model.limits import SiteLimit, figures_of, is_slice
@@ -44,6 +45,7 @@ def judge_step(
         like = [other for other in sheets if other is not sheet and other.gpu.model == sheet.gpu.model]
         evidence = sheet.evidence
         judge_counters(sheet, result.seconds)
+        judge_nvlinks(sheet, like)
         # What the action measured is shown first, and the counters after it.
         counters, sheet.measurements = sheet.measurements, []
         is_complete = evidence.rounds and not evidence.trouble

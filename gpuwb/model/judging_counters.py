@@ -1,13 +1,14 @@
-"""Judges the driver's counters. Only growth during the action counts: a lifetime total is history."""
+"""Judges the driver's counters and flags. Of most counters only the growth during the action counts."""
 
 from gpuwb.model.records import Cause, Counters
 from gpuwb.model.sheet import REPLACE, Sheet
 from gpuwb.model.verdicts import Verdict
-from gpuwb.model.xids import READ_LINE, rule_for
+from gpuwb.model.xids import READ_LINE, RECOVERY_XID, RESET, recovery_request, rule_for
 
 _RESET = "Drain the node and reset the GPU, which completes the repair."
 _WATCH_MEMORY = "Run `mem` again, and have the GPU replaced if the count keeps growing."
 _RESEAT = "Reseat the card and its cables or bridges, and test again."
+_ENABLE_ECC = "Turn it on with `nvidia-smi -e 1` (on AMD, remove amdgpu's ras_enable or ras_mask option), and reboot."
 _WATCHED = {
     "corrected_errors": ("corrected memory errors grew by", _WATCH_MEMORY),
     "retired_pages": ("retired pages grew by", _WATCH_MEMORY),
@@ -41,25 +42,43 @@ def judge_counters(sheet: Sheet, seconds: float | None) -> None:
     if uncorrectable:
         sentence = f"uncorrectable memory errors grew by {uncorrectable} under load"
         sheet.find(Verdict.FAIL, sentence, REPLACE, Cause.UNCORRECTABLE_ERROR)
+    elif earlier := before.uncorrectable_errors or after.uncorrectable_errors:
+        # A reset clears the counter and retires the bad memory, so a pass after it closes this failure.
+        sentence = f"{earlier} uncorrectable ECC error{'s' * (earlier > 1)} from before the test, and no reset since"
+        sheet.find(Verdict.FAIL, sentence, RESET)
     for counter, (what, step) in _WATCHED.items():
         if (growth := _growth(before, after, counter)) is not None:
             sheet.hold(f"new_{counter}", growth, what, step)
     if (replays := _growth(before, after, "pcie_replays")) is not None:
         # A short action counts as a whole minute, or a handful of replays would read as a storm.
         sheet.hold("pcie_replays", replays / max(1, (seconds or 0) / 60), "its PCIe link replayed packets at", _RESEAT)
+    _judge_flags(sheet, before, after)
+    for xid in dict.fromkeys((*(before.xids or ()), *(after.xids or ()))):
+        _judge_xid(sheet, xid, after)
 
+
+def _judge_flags(sheet: Sheet, before: Counters, after: Counters) -> None:
     if before.remap_failed or after.remap_failed:
         sentence = "a row remap has failed, so bad memory stays in use"
         sheet.find(Verdict.FAIL, sentence, "Have the GPU replaced.", Cause.UNCORRECTABLE_ERROR)
     if before.repair_pending or after.repair_pending:
         sheet.find(Verdict.WARN, "a row remap or page retirement is pending", _RESET)
-    for xid in dict.fromkeys((*(before.xids or ()), *(after.xids or ()))):
-        _judge_xid(sheet, xid, after)
+    if before.sram_threshold_exceeded or after.sram_threshold_exceeded:
+        sentence = "its uncorrectable SRAM errors have passed NVIDIA's threshold for replacement"
+        sheet.find(Verdict.FAIL, sentence, "Have the GPU replaced.", Cause.UNCORRECTABLE_ERROR)
+    if action := after.recovery_action or before.recovery_action:
+        sheet.find(Verdict.FAIL, *recovery_request(action))
+    if (before.ecc_off or after.ecc_off) and (bounds := sheet.bounds("ecc_off")):
+        verdict, broken = sheet.measure(bounds, "ecc_off", 1)
+        if broken is not None:
+            sheet.find(verdict, "ECC is off, although it is on by default, so memory errors go unseen", _ENABLE_ECC)
 
 
 def _judge_xid(sheet: Sheet, xid: int, after: Counters) -> None:
     rule = rule_for(xid)
-    if rule.test_failure is None:
+    if xid == RECOVERY_XID and after.recovery_action == 0:
+        sheet.find(Verdict.WARN, f"the driver raised XID {xid}, and now asks for no recovery action", READ_LINE)
+    elif rule.test_failure is None:
         sheet.find(Verdict.WARN, f"the driver raised XID {xid}: {rule.meaning}", READ_LINE)
     else:
         # After a contained error, health's own step is only for the application that met it.

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median_high
 
-from gpuwb.model.limits import Bounds, SiteLimit
+from gpuwb.model.judging_nvlinks import CHECK_BRIDGE, CHECK_LINKS, is_on_baseboard, lacks_links, worst_state
+from gpuwb.model.limits import Bounds, SiteLimit, figures_of
 from gpuwb.model.records import Cause, PeerCopy
 from gpuwb.model.sheet import REPLACE, RETRY, Sheet, breach, name_of
 from gpuwb.model.verdicts import Verdict
@@ -13,6 +14,9 @@ from gpuwb.model.verdicts import Verdict
 _LINKS = "Check its NVLink, XGMI or PCIe links, and reseat the card."
 # NVIDIA's boards of four have no switch, so each GPU divides its links among three peers.
 _PEERS_WITHOUT_A_SWITCH = 3
+# In a cube mesh, each GPU has no link to three of the others.
+_UNLINKED_IN_A_MESH = 3
+_ON_A_BASEBOARD = Bounds(warn_below=85, source="a baseboard gives every pair the same links")
 
 _Pair = frozenset[str | None]
 
@@ -20,8 +24,12 @@ _Pair = frozenset[str | None]
 def judge_peers(sheet: Sheet, everyone: Sequence[Sheet]) -> None:
     matrix = [(frozenset((row.gpu.uuid, copy.uuid)), copy) for row in everyone for copy in row.evidence.peers]
     _judge_data(sheet, matrix, heard={row.gpu.uuid for row in everyone if row.evidence.peers})
+    # A GPU whose links are down has failed on that, and explains whatever is slow or indirect between it and a peer.
+    unlinked = {row.gpu.uuid for row in everyone if lacks_links(row)} - {sheet.gpu.uuid}
+    unexplained = [(pair, copy) for pair, copy in matrix if not pair & unlinked]
+    _judge_routes(sheet, unexplained)
     if sheet.evidence.peers and all(map(_rate, sheet.evidence.peers)):
-        _judge_speed(sheet, [(pair, rate) for pair, copy in matrix if (rate := _rate(copy))])
+        _judge_speed(sheet, [(pair, rate) for pair, copy in unexplained if (rate := _rate(copy))])
     else:
         sheet.find(Verdict.ERROR, "no rate was measured for some of its peers", RETRY)
     sheet.show("checked_rounds", sheet.evidence.rounds)
@@ -48,6 +56,24 @@ def _judge_data(sheet: Sheet, matrix: Sequence[tuple[_Pair, PeerCopy]], heard: s
         sheet.find(verdict, f"{found}; either end or the link between them is at fault", _LINKS)
 
 
+def _judge_routes(sheet: Sheet, matrix: Sequence[tuple[_Pair, PeerCopy]]) -> None:
+    indirect = {pair for pair, copy in matrix if not copy.direct}
+    pairs, uuid = {pair for pair, _ in matrix}, sheet.gpu.uuid
+    if not is_on_baseboard(sheet):
+        state, own = worst_state(sheet), {pair for pair in pairs if uuid in pair}
+        # Its bridge may lead to a GPU that is not in this test.
+        has_all_peers = len(own) + 1 >= sheet.evidence.node_gpus
+        if state and state.nvlinks_up and own and own <= indirect and has_all_peers:
+            sheet.find(Verdict.WARN, "its bridge is up, but all its peer copies go through the host", CHECK_BRIDGE)
+        return
+    own = _laid_on(sheet, indirect)
+    # Of any three GPUs of a cube mesh, two are linked.
+    is_as_wired = len(own) <= _UNLINKED_IN_A_MESH and (len(pairs) < 3 or indirect != pairs)
+    if own and not (is_as_wired and figures_of(sheet.gpu.model).get("cube_mesh")):
+        sentence = f"copies with {_partners(sheet, own)} go through the host, although its baseboard links them"
+        sheet.find(Verdict.FAIL, sentence, f"Check the machine's IOMMU and PCIe ACS settings. {CHECK_LINKS}")
+
+
 def _rate(copy: PeerCopy) -> float | None:
     return copy.gb_s if copy.gb_s and 0 < copy.gb_s < math.inf else None
 
@@ -61,9 +87,13 @@ def _judge_speed(sheet: Sheet, rates: Sequence[tuple[_Pair, float]]) -> None:
         what = f"copies with {_partners(sheet, own)} ran at"
         sheet.hold_to(bounds, "peer_rate", min(counted), what, _LINKS, "no speed limit applies to these links")
     # Its best pair is what counts: on a machine with bridges or two sockets, every GPU has slow pairs too.
-    if others := [rate for pair, rate in rates if uuid not in pair]:
-        share = 100 * max(copy.gb_s or 0 for copy in sheet.evidence.peers) / median_high(others)
-        sheet.hold("link_rate_against_like_gpus", share, "its best peer rate against the other pairs' is", _LINKS)
+    best = max((rate for pair, rate in rates if uuid in pair), default=None)
+    if best and (others := [rate for pair, rate in rates if uuid not in pair]):
+        name, what = "link_rate_against_like_gpus", "its best peer rate against the other pairs' is"
+        against = sheet.bounds(name)
+        if "peer_floor_gb_s" in figures_of(sheet.gpu.model) and not isinstance(against, SiteLimit):
+            against = _ON_A_BASEBOARD
+        sheet.hold_to(against, name, 100 * best / median_high(others), what, _LINKS, "")
 
 
 def _rate_bounds(sheet: Sheet) -> Bounds | None:

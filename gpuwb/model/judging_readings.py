@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from statistics import median_high
 
 from gpuwb.model.actions import DEFAULT_MEMORY_SHARE, Measures
-from gpuwb.model.limits import Bounds, SiteLimit, is_slice
+from gpuwb.model.limits import Bounds, SiteLimit, default_power_limit_w, is_power_capped, is_slice
 from gpuwb.model.records import Limit, Link, Measurement
 from gpuwb.model.sheet import RETRY, Sheet, rounded
+from gpuwb.model.telemetry import time_throttled
 from gpuwb.model.verdicts import Verdict
 
 _SLOW = "Check its clocks, power limit and cooling with nvidia-smi or amd-smi, and test again."
 _COOLING = "Check the node's fans, airflow, heat sinks and power cables."
 _LINK = "Reseat the card and its riser, and check the slot's settings in the BIOS."
+_RAISE_CAP = (
+    "Restore the default with `nvidia-smi -pl` or `amd-smi set --power-cap`. "
+    "If the cap is meant, declare it in the recipe: a limit on `power_limit`."
+)
 _SPEEDS = {
     "memory_rate": "the memory test ran at",
     "copy_rate": "memory bandwidth is",
@@ -33,13 +38,16 @@ _FROM_DRIVER = (
     "new_remapped_rows",
     "new_nvlink_errors",
     "pcie_replays",
+    "power_limit",
+    "nvlinks_up",
 )
 _FROM_LINK = ("link_width", "link_generation")
 _UNREPORTED = "the driver did not report it"
 
 
 def judge_readings(sheet: Sheet, like: Sequence[Sheet]) -> None:
-    # Heat and a narrow link come first, because they explain the slowness that follows from them.
+    # A power cap, heat and a narrow link come first, because they explain the slowness that follows from them.
+    _judge_power_limit(sheet)
     _judge_heat(sheet)
     if sheet.action.measures(Measures.PCIE_LINK):
         _judge_link(sheet, sheet.evidence.link or Link())
@@ -78,22 +86,50 @@ def _judge_speed(sheet: Sheet, name: str) -> None:
     if sheet.action.pulse_s or (sheet.action.size and not isinstance(sheet.bounds(name), SiteLimit)):
         sheet.show(name, rate, note="no speed limit applies to pulses or to a chosen size")
     else:
-        what, step = _SPEEDS.get(name, "the sustained rate is"), _LINK if is_link else _SLOW
+        what, step = _slowness(sheet, _SPEEDS.get(name, "the sustained rate is"))
         otherwise = _line_rate_bounds(sheet.evidence.link) if is_link else None
         sheet.hold(name, rate, what, step, otherwise=otherwise, note=_why_no_limit(sheet))
 
 
 def _judge_against_like(sheet: Sheet, like: Sequence[Sheet]) -> None:
-    """A link is as good as its slower direction."""
+    """The fastest is the yardstick, since most of a node can be slow. A link's rate also depends on its place."""
     comparable, shares = [other for other in like if _is_comparable(sheet, other)], []
+    is_link = sheet.action.measures(Measures.PCIE_LINK)
     for name in sheet.action.rates:
         rates = [rate for other in comparable if (rate := other.value(name))]
         if rates and (own := sheet.value(name)):
-            shares.append(100 * own / median_high(rates))
+            shares.append(100 * own / (median_high(rates) if is_link else max(rates)))
     if shares:
-        is_link = sheet.action.measures(Measures.PCIE_LINK)
-        name, step = ("link_rate_against_like_gpus", _LINK) if is_link else ("rate_against_like_gpus", _SLOW)
-        sheet.hold(name, min(shares), "its rate against like GPUs of the node is", step)
+        name = "link_rate_against_like_gpus" if is_link else "rate_against_like_gpus"
+        yardstick = "like GPUs" if is_link else "the fastest of the like GPUs"
+        # A link is as good as its slower direction.
+        sheet.hold(name, min(shares), *_slowness(sheet, f"its rate against {yardstick} of the node is"))
+
+
+def _slowness(sheet: Sheet, what: str) -> tuple[str, str]:
+    """How a finding of slowness begins, and its next step."""
+    if sheet.action.measures(Measures.PCIE_LINK):
+        return what, _LINK
+    if is_power_capped(sheet.gpu) and not sheet.has_declared_power_cap:
+        return f"under {_power_cap(sheet)}, {what}", _RAISE_CAP
+    return what, _SLOW
+
+
+def _power_cap(sheet: Sheet) -> str:
+    default = default_power_limit_w(sheet.gpu)
+    return f"a power cap of {sheet.gpu.power_limit_w:g} W" + (
+        f" (the default limit is {default:g} W)" if default else ""
+    )
+
+
+def _judge_power_limit(sheet: Sheet) -> None:
+    watts, bounds = sheet.gpu.power_limit_w, sheet.bounds("power_limit")
+    if watts and isinstance(bounds, SiteLimit):
+        step = "Set it with `nvidia-smi -pl` or `amd-smi set --power-cap`."
+        sheet.hold("power_limit", watts, "its power cap is", step)
+    elif watts and bounds and is_power_capped(sheet.gpu):
+        verdict, _ = sheet.measure(bounds, "power_limit", watts)
+        sheet.find(verdict, f"it runs under {_power_cap(sheet)}", _RAISE_CAP)
 
 
 def _judge_trend(sheet: Sheet) -> None:
@@ -110,7 +146,7 @@ def _judge_trend(sheet: Sheet) -> None:
 def _is_comparable(sheet: Sheet, other: Sheet) -> bool:
     return (
         not (is_slice(sheet.gpu) or other.evidence.wrong)
-        and other.gpu.power_limit_w == sheet.gpu.power_limit_w
+        and (other.gpu.power_limit_w == sheet.gpu.power_limit_w or not sheet.has_declared_power_cap)
         and other.value("matrix_side") == sheet.value("matrix_side")
     )
 
@@ -124,8 +160,12 @@ def _why_no_limit(sheet: Sheet) -> str:
 def _line_rate_bounds(link: Link | None) -> Bounds | None:
     if link is None or link.generation not in _LANE_GB_S or not link.width:
         return None
-    line_rate = _LANE_GB_S[link.generation] * link.width
-    source = f"{_LINE_RATE_WARNS_BELOW:.0%} of the line rate of Gen{link.generation} x{link.width}"
+    hops = [(link.generation, link.width, "")]
+    if link.uplink_generation in _LANE_GB_S and link.uplink_width:
+        hops.append((link.uplink_generation, link.uplink_width, ", its switch's uplink"))
+    generation, width, which = min(hops, key=lambda hop: _LANE_GB_S[hop[0]] * hop[1])
+    line_rate = _LANE_GB_S[generation] * width
+    source = f"{_LINE_RATE_WARNS_BELOW:.0%} of the line rate of Gen{generation} x{width}{which}"
     return Bounds(warn_below=round(line_rate * _LINE_RATE_WARNS_BELOW, 2), source=source)
 
 
@@ -162,6 +202,8 @@ def _judge_coverage(sheet: Sheet) -> None:
 
 def _judge_heat(sheet: Sheet) -> None:
     temperature, slowed = sheet.value("temperature"), sheet.value("time_slowed")
+    if (throttled := time_throttled(sheet.evidence.before, sheet.evidence.after)) is not None:
+        slowed = max(throttled, slowed or 0)
     if slowed is not None:
         heat = f" (up to {temperature:g} °C)" if temperature else ""
         sheet.hold("time_slowed", slowed, f"its time in thermal or hardware slowdown{heat} is", _COOLING)

@@ -28,21 +28,27 @@ UNITS = {
     "last_against_first": "%",
     "link_generation": "",
     "link_width": "lanes",
+    "nvlinks_up": "",
     "power": "W",
+    "power_limit": "W",
     "power_against_limit": "%",
     "temperature": "°C",
     "time_slowed": "%",
     "new_corrected_errors": "",
     "new_retired_pages": "",
     "new_remapped_rows": "",
+    "ecc_off": "",
     "pcie_replays": "/min",
     "new_nvlink_errors": "",
 }
 
-# Shares of a model's peak. They are coarse on purpose: a power-capped T4 sustains only about a third of its peak.
-_GEMM_FAILS_BELOW = 0.15
-_COPY_FAILS_BELOW = 0.25
-_COPY_WARNS_BELOW = 0.55
+# In percent of a model's peak. They are coarse on purpose: a power-capped T4 sustains only about a third of its peak.
+_GEMM_WARNS_BELOW, _GEMM_FAILS_BELOW = 25, 15
+_COPY_WARNS_BELOW, _COPY_FAILS_BELOW = 55, 25
+# DCGM's floor is three quarters of what a sound card gives, so this is a third of that.
+_COPY_FAILS_BELOW_DCGM = 45
+_POWER_LIMIT_WARNS_BELOW = 90
+_16_BIT = (Precision.FP16, Precision.BF16)
 # Azure's floors were set with another tool, on its own machines.
 _PEER_FLOOR_SHARE = 0.75
 _NAME_PREFIXES = {"nvidia", "tesla", "amd", "instinct"}
@@ -75,6 +81,7 @@ class SiteLimit(Bounds, frozen=True, kw_only=True, omit_defaults=True):
 class Provenance(StrEnum):
     MEASURED = "measured"
     SECOND_HAND = "second-hand"
+    INFERRED = "inferred"
     RECALLED = "recalled"
 
 
@@ -82,17 +89,19 @@ class _Model(Struct, frozen=True, kw_only=True):
     also: tuple[str, ...] = ()
     measured: dict[str, float] = {}
     second_hand: dict[str, float] = {}
+    inferred: dict[str, float] = {}
     recalled: dict[str, float] = {}
 
     def figure(self, name: str) -> tuple[float, Provenance] | None:
-        for figures, provenance in zip((self.measured, self.second_hand, self.recalled), Provenance, strict=True):
+        tables = self.measured, self.second_hand, self.inferred, self.recalled
+        for figures, provenance in zip(tables, Provenance, strict=True):
             if name in figures:
                 return figures[name], provenance
         return None
 
 
 _FOR_EVERY_MODEL = {
-    "rate_against_like_gpus": Bounds(warn_below=85, source="identical cards differ by about 8%"),
+    "rate_against_like_gpus": Bounds(warn_below=85, fail_below=60, source="identical cards differ by about 8%"),
     "link_rate_against_like_gpus": Bounds(warn_below=50, source="a GPU's place in the machine moves its link rates"),
     "last_against_first": Bounds(warn_below=70, source="a sound card loses less as it warms"),
     "power_against_limit": Bounds(warn_below=75, source="DCGM's targeted power test"),
@@ -100,6 +109,7 @@ _FOR_EVERY_MODEL = {
     "new_corrected_errors": Bounds(warn_above=1000, source="single corrected errors are normal"),
     "new_retired_pages": Bounds(warn_above=0, source="memory was given up during the test"),
     "new_remapped_rows": Bounds(warn_above=0, source="memory was given up during the test"),
+    "ecc_off": Bounds(warn_above=0, source="ECC is on by default"),
     "pcie_replays": Bounds(warn_above=80, source="DCGM's PCIe test allows 80 replays"),
     "new_nvlink_errors": Bounds(warn_above=0, source="DCGM's health watch"),
 }
@@ -127,11 +137,28 @@ def memory_bytes_of(model: str) -> int | None:
 def figures_of(model: str | None) -> dict[str, float]:
     """Every figure of a model, whatever its provenance. Empty for an unknown model."""
     entry = _entry(model)
-    return entry.recalled | entry.second_hand | entry.measured
+    return entry.recalled | entry.inferred | entry.second_hand | entry.measured
 
 
 def is_slice(gpu: Gpu) -> bool:
     return (gpu.uuid or "").startswith("MIG-")
+
+
+def default_power_limit_w(gpu: Gpu) -> float | None:
+    return gpu.default_power_limit_w or figures_of(gpu.model).get("power_w")
+
+
+def is_power_capped(gpu: Gpu) -> bool:
+    limit, default = gpu.power_limit_w, default_power_limit_w(gpu)
+    return bool(limit and default and 100 * limit < _POWER_LIMIT_WARNS_BELOW * default)
+
+
+def has_declared_power_cap(gpu: Gpu, site_limits: Sequence[SiteLimit]) -> bool:
+    """A recipe declares a cap with a limit on `power_limit` that the GPU meets."""
+    declared = bounds_for("power_limit", gpu, site_limits)
+    if not (isinstance(declared, SiteLimit) and gpu.power_limit_w and is_power_capped(gpu)):
+        return False
+    return gpu.power_limit_w >= max(declared.warn_below or 0, declared.fail_below or 0)
 
 
 def bounds_for(measurement: str, gpu: Gpu, site_limits: Sequence[SiteLimit] = ()) -> Bounds | None:
@@ -142,33 +169,68 @@ def bounds_for(measurement: str, gpu: Gpu, site_limits: Sequence[SiteLimit] = ()
             return limit
     if measurement in _FOR_EVERY_MODEL:
         return _FOR_EVERY_MODEL[measurement]
-    return None if is_slice(gpu) else _model_bounds(measurement, _entry(gpu.model))
-
-
-def _model_bounds(measurement: str, model: _Model) -> Bounds | None:
-    if measurement == "copy_rate" and (peak := model.figure("memory_gb_s")):
-        floor = _floor(peak, _COPY_FAILS_BELOW, "GB/s")
-        source = f"{_COPY_WARNS_BELOW:.0%} to warn and {floor.source}"
-        warn_below = round(peak[0] * _COPY_WARNS_BELOW, 1)
-        if (published := model.figure("copy_floor_gb_s")) and published[0] < warn_below:
-            warn_below, source = published[0], f"DCGM's floor to warn ({published[1]}) and {floor.source}"
-        return Bounds(warn_below=warn_below, fail_below=floor.fail_below, source=source)
+    if is_slice(gpu):
+        return None
+    model, default = _entry(gpu.model), default_power_limit_w(gpu)
+    if measurement == "power_limit" and default:
+        source = f"{_POWER_LIMIT_WARNS_BELOW}% of its default of {default:g} W"
+        return Bounds(warn_below=default * _POWER_LIMIT_WARNS_BELOW / 100, source=source)
     if measurement == "peer_rate" and (published := model.figure("peer_floor_gb_s")):
         source = f"{_PEER_FLOOR_SHARE:.0%} of Azure's floor of {published[0]:g} GB/s ({published[1]})"
         return Bounds(warn_below=published[0] * _PEER_FLOOR_SHARE, source=source)
     if measurement == "link_width" and (lanes := model.figure("least_lanes")):
         return Bounds(warn_below=lanes[0], source=f"the narrowest link that this model is sold on ({lanes[1]})")
-    if measurement.endswith("_rate") and (peak := model.figure(measurement.removesuffix("_rate"))):
-        return _floor(peak, _GEMM_FAILS_BELOW, UNITS[measurement])
-    return None
+    floor = _copy_floor(model) if measurement == "copy_rate" else _gemm_floor(measurement, model)
+    if floor and default and gpu.power_limit_w and has_declared_power_cap(gpu, site_limits):
+        return _scaled(floor, gpu.power_limit_w / default)
+    return floor
 
 
-def _floor(peak: tuple[float, Provenance], share: float, unit: str) -> Bounds:
+def _gemm_floor(measurement: str, model: _Model) -> Bounds | None:
+    precision = measurement.removesuffix("_rate")
+    if precision == measurement or not (peak := model.figure(precision)):
+        return None
+    if precision not in _16_BIT:
+        return _floor(peak, None, _GEMM_FAILS_BELOW, UNITS[measurement])
+    warn, fail = model.figure("gemm_warn_percent"), model.figure("gemm_fail_percent")
+    return _floor(peak, warn[0] if warn else _GEMM_WARNS_BELOW, fail[0] if fail else _GEMM_FAILS_BELOW, "TFLOPS")
+
+
+def _copy_floor(model: _Model) -> Bounds | None:
+    if not (peak := model.figure("memory_gb_s")):
+        return None
+    by_peak = _floor(peak, _COPY_WARNS_BELOW, _COPY_FAILS_BELOW, "GB/s")
+    if not (published := model.figure("copy_floor_gb_s")):
+        return by_peak
+    return Bounds(
+        warn_below=min(published[0], by_peak.warn_below or math.inf),
+        fail_below=max(round(published[0] * _COPY_FAILS_BELOW_DCGM / 100, 1), by_peak.fail_below or 0),
+        source=f"DCGM's floor of {published[0]:g} GB/s ({published[1]}), and {by_peak.source}",
+    )
+
+
+def _floor(peak: tuple[float, Provenance], warn_percent: float | None, fail_percent: float, unit: str) -> Bounds:
     figure, provenance = peak
-    source = f"{share:.0%} of the model's peak of {figure:g} {unit} ({provenance})"
-    if provenance is Provenance.RECALLED:
-        return Bounds(warn_below=round(figure * share, 3), source=source)
-    return Bounds(fail_below=round(figure * share, 3), source=source)
+    of_peak = f"of the model's peak of {figure:g} {unit} ({provenance})"
+
+    def share(percent: float) -> float:
+        return round(figure * percent / 100, 3)
+
+    if provenance in (Provenance.INFERRED, Provenance.RECALLED):
+        percent = warn_percent or fail_percent
+        return Bounds(warn_below=share(percent), source=f"{percent:g}% {of_peak}")
+    if warn_percent is None:
+        return Bounds(fail_below=share(fail_percent), source=f"{fail_percent:g}% {of_peak}")
+    source = f"{warn_percent:g}% to warn and {fail_percent:g}% to fail, {of_peak}"
+    return Bounds(warn_below=share(warn_percent), fail_below=share(fail_percent), source=source)
+
+
+def _scaled(floor: Bounds, share: float) -> Bounds:
+    """Speed falls more slowly than power, so a sound GPU under a cap stays above this."""
+    warn, fail = (bound and round(bound * share, 3) for bound in (floor.warn_below, floor.fail_below))
+    return Bounds(
+        warn_below=warn, fail_below=fail, source=f"{floor.source}; times {share:.2f} for the declared power cap"
+    )
 
 
 def _entry(model: str | None) -> _Model:

@@ -32,6 +32,7 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     driver: str | None = None
     vbios: str | None = None
     power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
 
 
 class Cause(StrEnum):
@@ -84,6 +85,16 @@ class Counters(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     remap_failed: bool | None = None
     pcie_replays: int | None = None
     nvlink_errors: int | None = None
+    # NVLinks, or AMD's XGMI links: how many are up, and the numbers of those that are down.
+    nvlinks_up: int | None = None
+    nvlinks_down: tuple[int, ...] = ()
+    # NVML's code for what the driver needs done to the GPU. 0 is nothing.
+    recovery_action: int | None = None
+    sram_threshold_exceeded: bool = False
+    # Off although it is on by default.
+    ecc_off: bool = False
+    # AMD's firmware counts its ticks, under "all", and those that it spent throttling for each reason.
+    throttle_ticks: dict[str, int] = {}
     # Those raised since the last reading.
     xids: tuple[int, ...] | None = None
     # The driver's words, when it says that the GPU is off the bus or needs a reset.
@@ -99,6 +110,9 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     width: int | None = None
     max_generation: int | None = None
     max_width: int | None = None
+    # The narrowest hop between the card's switch and the processor, where it sits behind a switch.
+    uplink_generation: int | None = None
+    uplink_width: int | None = None
 
 
 class PeerCopy(Struct, frozen=True, kw_only=True, gc=False):
@@ -142,6 +156,8 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     values: dict[str, float] = {}
     link: Link | None = None
     peers: tuple[PeerCopy, ...] = ()
+    # How many GPUs the node has, tested or not. Only given beside the state of NVLinks, which is judged by it.
+    node_gpus: int = 0
     before: Counters | None = None
     after: Counters | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuwb.model.actions import Action
-from gpuwb.model.limits import UNITS, Bounds, SiteLimit, bounds_for
+from gpuwb.model.limits import UNITS, Bounds, SiteLimit, bounds_for, has_declared_power_cap
 from gpuwb.model.records import Cause, Evidence, Gpu, Limit, Measurement
 from gpuwb.model.verdicts import Verdict
 
@@ -24,6 +24,7 @@ class Sheet:
     def __init__(self, action: Action, gpu: Gpu, evidence: Evidence, site_limits: Sequence[SiteLimit]) -> None:
         self.action, self.gpu, self.evidence = action, gpu, evidence
         self._site_limits = site_limits
+        self.has_declared_power_cap = has_declared_power_cap(gpu, site_limits)
         self.measurements: list[Measurement] = []
         self.findings: list[Finding] = []
 
@@ -56,19 +57,26 @@ class Sheet:
         self.hold_to(self.bounds(name) or otherwise, name, value, what, next_step, note)
 
     def hold_to(self, bounds: Bounds | None, name: str, value: float, what: str, next_step: str, note: str) -> None:
-        unit = UNITS[name]
         if bounds is None:
             self.show(name, value, note=note)
             return
+        verdict, broken = self.measure(bounds, name, value)
+        if broken is not None:
+            side, unit = "below" if value < broken else "above", UNITS[name]
+            self.find(verdict, f"{what} {amount(value, unit)}, {side} the limit of {amount(broken, unit)}", next_step)
+
+    def measure(self, bounds: Bounds, name: str, value: float) -> tuple[Verdict, float | None]:
+        """Shows a measurement beside its limit. Gives its verdict and the bound that it broke, and finds nothing."""
         verdict, broken = breach(value, bounds)
         lower = bounds.fail_below if bounds.warn_below is None else bounds.warn_below
         upper = bounds.fail_above if bounds.warn_above is None else bounds.warn_above
         if broken is not None:
-            side = "below" if value < broken else "above"
             lower, upper = (broken, upper) if value < broken else (lower, broken)
-            self.find(verdict, f"{what} {amount(value, unit)}, {side} the limit of {amount(broken, unit)}", next_step)
         limit = Limit(at_least=lower, at_most=upper, source=bounds.source)
-        self.measurements.append(Measurement(name=name, value=rounded(value), unit=unit, limit=limit, verdict=verdict))
+        self.measurements.append(
+            Measurement(name=name, value=rounded(value), unit=UNITS[name], limit=limit, verdict=verdict)
+        )
+        return verdict, broken
 
 
 def breach(value: float, bounds: Bounds) -> tuple[Verdict, float | None]:

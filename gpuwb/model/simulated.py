@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections.abc import Mapping
 from enum import StrEnum
 
 from msgspec import Struct
@@ -24,6 +25,16 @@ class Fault(StrEnum):
     NARROW_LINK = "narrow-link"
     HANG = "hang"
     CRASH = "crash"
+    VERY_SLOW = "very-slow"
+    POWER_CAPPED = "power-capped"
+    LINK_DOWN = "link-down"
+    ECC_STANDING = "ecc-standing"
+    RESET_NEEDED = "reset-needed"
+    GSP_TIMEOUT = "gsp-timeout"
+    ECC_OFF = "ecc-off"
+    BAD_SM = "bad-sm"
+    SMALL_VALUES = "small-values"
+    RANDOM_ONLY = "random-only"
 
 
 class SimulatedGpu(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,6 +47,19 @@ class SimulatedGpu(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def vendor_of(model: str) -> str:
     return "amd" if model.upper().startswith("AMD") else "nvidia"
+
+
+def why_impossible(fault: Fault, model: str, figures: Mapping[str, float], node_gpus: int) -> str:
+    """Why a GPU of this model cannot have the fault. Empty if it can."""
+    if fault in (Fault.GSP_TIMEOUT, Fault.RESET_NEEDED) and vendor_of(model) == "amd":
+        return "only NVIDIA's driver reports it"
+    if fault is Fault.ECC_OFF and not figures.get("ecc_by_default", 1):
+        return "this model ships with ECC off"
+    if fault is Fault.LINK_DOWN and "nvlinks" not in figures:
+        return "this model is simulated without NVLinks"
+    if fault is Fault.LINK_DOWN and figures.get("cube_mesh") and node_gpus < 4:
+        return "on a node with fewer than four of this model, links may be down by design"
+    return ""
 
 
 def simulated_gpu(node: str, index: int, model: str, fault: Fault | None = None) -> SimulatedGpu:

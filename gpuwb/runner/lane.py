@@ -41,6 +41,8 @@ class Track:
     meetings: Meetings
     stop: threading.Event
     report: Callable[[Progress], None]
+    # How many GPUs the node has, in this test or not.
+    node_gpus: int
 
 
 class Lane:
@@ -147,6 +149,8 @@ class Lane:
             self._workers_lost += 1
             if evidence.after is None and evidence.trouble is not Trouble.INTERRUPTED:
                 evidence = replace(evidence, after=self._counters_from_outside())
+        if any(end and end.nvlinks_up is not None for end in (evidence.before, evidence.after)):
+            evidence = replace(evidence, node_gpus=self._track.node_gpus)
         return self._record(action, replace(evidence, values=evidence.values | summarise(samples)), took, samples)
 
     def _record(

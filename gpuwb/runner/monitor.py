@@ -15,6 +15,7 @@ from gpuwb.runner.messages import Heartbeat, Reply, Request
 MOST_SAMPLES = 120
 _LEAST_INTERVAL_S = 0.25
 _HEARTBEAT_S = 1.0
+_AS_IT_RUNS = ("generation", "width", "uplink_generation", "uplink_width")
 
 
 class Monitor:
@@ -73,8 +74,8 @@ class Monitor:
         if self._watches_link:
             # A link slows down whenever it is idle, so the best reading is the one that counts.
             link, best = self._sensors.link(), self.link or Link()
-            generation = max(link.generation or 0, best.generation or 0) or None
-            self.link = replace(link, generation=generation, width=max(link.width or 0, best.width or 0) or None)
+            most = {name: max(getattr(link, name) or 0, getattr(best, name) or 0) or None for name in _AS_IT_RUNS}
+            self.link = replace(link, **most)
 
     def _is_busy(self) -> bool:
         return bool(self._jobs and self._jobs.unfinished_tasks)

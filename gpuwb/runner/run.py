@@ -93,7 +93,9 @@ def run_order(
     halt = threading.Event()
     timeout_s = order.case.timeout_s or recipe.default_timeout_s(order.device)
     meetings = Meetings(gpus, min(_MEETING_PATIENCE_S, timeout_s / 2), halt)
-    _drive(Track(order.device, order.case, recipe, gpus, scoreboard, meetings, halt, news.put), news, stop, tell)
+    node_gpus = max(len(sightings), order.inventory.count or 0)
+    track = Track(order.device, order.case, recipe, gpus, scoreboard, meetings, halt, news.put, node_gpus)
+    _drive(track, news, stop, tell)
     return record(scoreboard.rows(), Origin.RUNNER)
 
 

@@ -5,21 +5,16 @@ import threading
 import time
 
 import msgspec
-from msgspec.structs import replace
 
 from gpuwb.devices.processor import identify_processor
 from gpuwb.devices.sensors import Sighting
-from gpuwb.devices.sim_machine import visible_simulated_gpus
+from gpuwb.devices.sim_machine import sighting_of, visible_simulated_gpus
 from gpuwb.model.cases import Backend
 from gpuwb.model.errors import UsageError
-from gpuwb.model.limits import figures_of, memory_bytes_of
-from gpuwb.model.records import Counters
-from gpuwb.model.simulated import Fault, SimulatedGpu
 from gpuwb.runner.child import Child, Death, Silence
 
 OTHER_DEVICES = "Use `--device cpu` to test this machine's processor, or `--device sim` for simulated GPUs."
 _PATIENCE_S = 60
-_DEFAULT_POWER_LIMIT_W = 300
 
 
 class NoGpuError(UsageError):
@@ -37,7 +32,7 @@ def survey(device: Backend, stop: threading.Event | None = None, patience_s: flo
     if device is Backend.CUDA:
         return _ask_drivers(stop or threading.Event(), patience_s)
     if simulated := visible_simulated_gpus():
-        return list(map(_simulated_sighting, simulated))
+        return list(map(sighting_of, simulated))
     raise NoGpuError("no GPU was found: no simulated GPU is visible")
 
 
@@ -62,18 +57,3 @@ def _ask_drivers(stop: threading.Event, patience_s: float) -> list[Sighting]:
         raise NoGpuError(f"no GPU was found: {answer}")
     sightings: list[Sighting] = answer
     return sightings
-
-
-def _simulated_sighting(simulated: SimulatedGpu) -> Sighting:
-    gpu = simulated.gpu
-    gpu = replace(
-        gpu,
-        memory_bytes=gpu.memory_bytes or memory_bytes_of(gpu.model or ""),
-        power_limit_w=gpu.power_limit_w or figures_of(gpu.model).get("power_w", _DEFAULT_POWER_LIMIT_W),
-        driver=gpu.driver or "simulated",
-    )
-    return Sighting(
-        gpu=gpu,
-        in_use="some of its memory is in use" if simulated.busy else "",
-        counters=Counters(lost="it has fallen off the bus" if simulated.fault is Fault.LOST else ""),
-    )

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from gpuwb.model.errors import UsageError, suggestion
 from gpuwb.model.fields import build, value_of
 from gpuwb.model.files import objects_in, read_documents
-from gpuwb.model.limits import model_from_label, model_names
+from gpuwb.model.limits import figures_of, model_from_label, model_names
 from gpuwb.model.names import check_label, is_dns_name
-from gpuwb.model.simulated import Fault
+from gpuwb.model.simulated import Fault, why_impossible
 from gpuwb.model.taints import parse_taint
 
 MAX_NODES = 5000
@@ -93,6 +93,12 @@ def check_index(node: FleetNode, index: int) -> None:
         raise UsageError(f"there is no GPU {index}: the GPUs of {node.name} are numbered 0 to {node.gpus - 1}")
 
 
+def check_fault(node: FleetNode, index: int, fault: Fault | None) -> None:
+    check_index(node, index)
+    if fault and (why := why_impossible(fault, node.model, figures_of(node.model), node.gpus)):
+        raise UsageError(f"GPU {index} ({node.model}) cannot have the fault {fault}: {why}. Choose another node.")
+
+
 def _check_node(node: FleetNode) -> None:
     models = list(model_names())
     if node.model not in models:
@@ -101,8 +107,8 @@ def _check_node(node: FleetNode) -> None:
     for field, count, most in (("gpus", node.gpus, MAX_GPUS), ("replicas", node.replicas, MAX_REPLICAS)):
         if not 1 <= count <= most:
             raise UsageError(f"{field} must be from 1 to {most}, not {count}")
-    for index in node.faults:
-        check_index(node, index)
+    for index, fault in node.faults.items():
+        check_fault(node, index, fault)
     for key, value in node.labels.items():
         check_label(key, value)
     seen = set()

@@ -86,6 +86,7 @@ class Specimens:
             card.gpu,
             memory_bytes=specimen.gpu.memory_bytes,
             power_limit_w=card.gpu.power_limit_w or specimen.gpu.power_limit_w,
+            default_power_limit_w=specimen.gpu.default_power_limit_w,
             driver=card.gpu.driver or specimen.gpu.driver,
         )
         actions = (action for action in specimen.actions if action.action in names)

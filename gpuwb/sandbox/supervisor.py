@@ -16,7 +16,7 @@ from gpuwb.sandbox import requests
 from gpuwb.sandbox.agent import Agent
 from gpuwb.sandbox.control_plane import ControlPlane
 from gpuwb.sandbox.egress import EgressServer
-from gpuwb.sandbox.fleet import check_index
+from gpuwb.sandbox.fleet import check_fault
 from gpuwb.sandbox.layout import Layout, socket_address
 from gpuwb.sandbox.programs import Programs
 
@@ -40,7 +40,7 @@ class _RequestServer(ThreadingUnixStreamServer):
                 self._agent.remove_node(node)
             case requests.SetFault(node, gpu, fault):
                 machine = self._agent.machine(node)
-                check_index(machine.node, gpu)
+                check_fault(machine.node, gpu, fault)
                 machine.set_fault(gpu, fault)
             case requests.SetHealth(node, gpu, healthy):
                 self._agent.set_health(node, gpu, healthy)

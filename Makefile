@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Or every process would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint gpu bench clean
+.PHONY: demo lab test lint gpu gpu-wheels bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/gpuwb demo
@@ -23,7 +23,7 @@ lint: $(INSTALLED)-dev
 	$(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf .venv .*_cache .hypothesis
+	rm -rf .venv .*_cache .hypothesis .wheels
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuwb needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -38,11 +38,15 @@ $(INSTALLED)-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $(INSTALLED) $@
 
-# For a machine with an NVIDIA GPU and driver 580 or later.
-gpu: $(INSTALLED)-dev
-	$(BIN)/python -m pip install --quiet --editable '.[cuda13]'
-	E2E_DEVICE=cuda $(BIN)/pytest -m gpu tests/node
-	$(BIN)/python benchmarks/gpu.py --output reports/gpu.json
+# CUPY is cuda13 (driver 580 or later), cuda12, rocm, or installed where the GPU machine has CuPy already.
+WHEELS := $(if $(CUPY),--cupy $(CUPY)) $(if $(PYTHON_VERSION),--python-version $(PYTHON_VERSION)) $(if $(ARCH),--machine $(ARCH))
+
+# The GPU tests and the GPU benchmark. With .wheels from gpu-wheels, it needs no network.
+gpu:
+	$(PYTHON) benchmarks/offline.py run $(WHEELS) $(OPTIONS)
+
+gpu-wheels:
+	$(PYTHON) benchmarks/offline.py gather $(WHEELS)
 
 # About 50 minutes on two cores, which should be idle. Some of them: make bench ONLY="health reports"
 bench: $(INSTALLED)-dev

@@ -10,6 +10,7 @@ actions:
   - {kind: gemm, precision: bf16, seconds: 20}
   - {kind: gemm, precision: int8, seconds: 20}
   - {kind: gemm, precision: fp8, seconds: 20}
+  - {kind: units, seconds: 30}
   - {kind: memory, seconds: 90}
   - {kind: bandwidth, seconds: 15}
   - {kind: pcie, seconds: 30}

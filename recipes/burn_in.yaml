@@ -10,7 +10,8 @@ actions:
   - {kind: gemm, precision: bf16, seconds: 900}
   - {kind: gemm, precision: int8, seconds: 900}
   - {kind: gemm, precision: fp8, seconds: 900}
-  - {kind: memory, seconds: 3600}
+  - {kind: units, seconds: 900}
+  - {kind: memory, seconds: 2700}
   - {kind: bandwidth, seconds: 300}
   - {kind: pcie, seconds: 300}
   - {kind: peer, seconds: 300}

@@ -19,13 +19,16 @@ from gpuwb.campaign.planning import PAST_DEADLINE
 from gpuwb.campaign.quarantine import quarantine_failed
 from gpuwb.campaign.reaping import is_running, reap, reap_lease, record_untested, sweep, sweep_labels
 from gpuwb.campaign.stored import CANCELLED, FINISHED, note_on_plan, pack_plan
+from gpuwb.campaign.voting import revised_by_vote
 from gpuwb.cluster import leases
 from gpuwb.cluster.api import JOBS
 from gpuwb.cluster.connection import Cluster
+from gpuwb.cluster.delivery import publish
 from gpuwb.cluster.endings import Ending, Situation, diagnose
+from gpuwb.cluster.events import node_subject
 from gpuwb.cluster.inventory import describe
 from gpuwb.cluster.jobs import Assignment, PodSettings, assignment_on
-from gpuwb.cluster.mailbox import open_record
+from gpuwb.cluster.mailbox import deposit_revised, open_record
 from gpuwb.cluster.objects import Pod
 from gpuwb.cluster.queries import is_unplaced
 from gpuwb.history.store import History
@@ -105,6 +108,12 @@ class ClusterExecution(Execution):
         nodes = list(self._picture.nodes.values())
         self._errands.insist("clear old tests", lambda: sweep(self._cluster, but_campaign=self.plan.campaign))
         self._errands.insist("clear old labels", lambda: sweep_labels(self._cluster, nodes))
+        self._drive()
+        if not self._detach:
+            self._vote()
+            self._drive()
+
+    def _drive(self) -> None:
         changed, ticked = set(self._waiting), 0.0
         while self._waiting or self._errands.in_flight or (self._active and not self._detach):
             if self._abandoned:
@@ -370,8 +379,25 @@ class ClusterExecution(Execution):
         self._waiting.pop(node.step.node, None)
         if self._finish(node.step).is_failure:
             self._failed_nodes += 1
-            if (most := self.plan.limits.max_quarantined) and self.plan.on_gpus:
-                for record in (self._records[run] for run in self.plan.runs(node.step)):
-                    self._errands.insist(
-                        f"quarantine {record.node}", functools.partial(quarantine_failed, self._cluster, record, most)
-                    )
+            for record in (self._records[run] for run in self.plan.runs(node.step)):
+                self._errands.insist(f"quarantine {record.node}", functools.partial(self._quarantine, record))
+
+    def _quarantine(self, record: Record) -> None:
+        if (most := self.plan.limits.max_quarantined) and self.plan.on_gpus:
+            quarantine_failed(self._cluster, record, most)
+
+    def _vote(self) -> None:
+        steps = {step.node: step for step in self.plan.steps}
+        for record in revised_by_vote(self._records.values(), self.history):
+            self._keep(record)
+            self._finish(steps[record.node])
+            assignment = self._launcher.assignment(steps[record.node], self._picture.nodes.get(record.node))
+            self._errands.insist(
+                f"revise the verdict of {record.node}", functools.partial(self._revise, assignment, record)
+            )
+
+    def _revise(self, assignment: Assignment, record: Record) -> None:
+        """The record goes last: until it is there, a client that attaches does all this again."""
+        publish(self._cluster, assignment, record, node_subject(record.node))
+        self._quarantine(record)
+        deposit_revised(self._cluster, record)

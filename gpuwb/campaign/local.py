@@ -4,6 +4,7 @@ import logging
 
 from gpuwb.campaign.execution import Execution, Stage
 from gpuwb.campaign.stored import pack_plan
+from gpuwb.campaign.voting import revised_by_vote
 from gpuwb.history.database import HistoryError
 from gpuwb.model.orders import Order
 from gpuwb.model.progress import Progress
@@ -19,6 +20,9 @@ class LocalExecution(Execution):
         (step,) = self.plan.steps
         for order in self.plan.orders(step):
             record = order.untested(step.skip.verdict, step.skip.reason) if step.skip else self._run(order)
+            self._take(record)
+            self.history.keep(record)
+        for record in revised_by_vote(self._records.values(), self.history):
             self._take(record)
             self.history.keep(record)
         self._finish(step)

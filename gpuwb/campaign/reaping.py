@@ -14,7 +14,7 @@ from gpuwb.cluster.api import JOBS, LEASES, NODES, PODS, ApiError
 from gpuwb.cluster.connection import Cluster
 from gpuwb.cluster.delivery import publish, records_in
 from gpuwb.cluster.endings import LEASE_ALONE_S, Ending, Situation, diagnose, is_over, is_overdue, noted_ending
-from gpuwb.cluster.events import Subject
+from gpuwb.cluster.events import Subject, node_subject
 from gpuwb.cluster.jobs import GRACE_S, JOB_NAME_LABEL, TESTS, Assignment, assignment_on
 from gpuwb.cluster.mailbox import deposit_for_runner, find_record
 from gpuwb.cluster.objects import Job, Lease, Named, Node, Pod, condition
@@ -45,7 +45,7 @@ def reap(
 
 def record_untested(cluster: Cluster, assignment: Assignment, ending: Ending) -> list[Record]:
     """For a node that never got a Job."""
-    subject = {"kind": "Node", "apiVersion": "v1", "name": assignment.node}
+    subject = node_subject(assignment.node)
     stand_ins = (order.untested(ending.verdict, ending.reason, ending.next_step) for order in assignment.orders)
     return [_file(cluster, assignment, record, subject) for record in stand_ins]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuwb.campaign.voting import revised_by_vote
 from gpuwb.cluster import pre_start
 from gpuwb.health.machine import machine_name
 from gpuwb.history.database import HistoryError
@@ -25,7 +26,7 @@ from gpuwb.model.places import pod_path
 from gpuwb.model.progress import Progress
 from gpuwb.model.records import Origin, Record
 from gpuwb.model.roster import Inventory
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.verdicts import FailOn, Verdict
 from gpuwb.runner.guest import Guest
 from gpuwb.runner.log_folder import find_log_folder, keep_record
 from gpuwb.runner.pre_start import Latch, leave_message
@@ -46,11 +47,12 @@ def run_standalone(
     config_path: str | None,
     device: Backend,
     expect_gpus: int | None,
+    fail_on: FailOn,
     stop: threading.Event,
     on_progress: Callable[[Progress], None],
 ) -> list[Record]:
     folder, guest = find_log_folder(), Guest()
-    latch = Latch(folder) if choice.trigger is Trigger.PRE_START else None
+    latch = Latch(folder, fail_on) if choice.trigger is Trigger.PRE_START else None
     if latch and (failure := latch.failure()):
         _log.warning("this pod's check has failed before, and that stands. Delete the pod to have it placed again.")
         leave_message([failure])
@@ -68,7 +70,9 @@ def run_standalone(
     with _announcing_mistakes(guest, choice, device):
         for order in _orders(_with_config(choice, config_path), device, expect_gpus):
             with guest.labelling(order):
-                records.append(run_order(order, stop=stop, on_progress=on_progress, on_checkpoint=keep))
+                record = run_order(order, stop=stop, on_progress=on_progress, on_checkpoint=keep)
+                # A pod has no history, and so no earlier run to compare with.
+                records += ([] if _is_in_pod() else revised_by_vote([record], History(LOCAL))) or [record]
                 keep(records[-1])
                 if latch:
                     leave_message(records)

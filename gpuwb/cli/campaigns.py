@@ -10,6 +10,7 @@ from gpuwb.cli import flags
 from gpuwb.cli.flags import Format, workbench
 from gpuwb.cli.printing import RESULT_BRIEF, print_frame, print_rows, say
 from gpuwb.model.rows import RESULT_COLUMNS
+from gpuwb.model.verdicts import FailOn
 
 app = typer.Typer()
 
@@ -33,6 +34,7 @@ def run(
     wait: Annotated[float | None, typer.Option(help="Seconds to wait for a busy node before skipping it.")] = None,
     tolerate: flags.Tolerate = None,
     allow_skipped: Annotated[bool, typer.Option("--allow-skipped", help="Exit 0 past skipped GPUs.")] = False,
+    fail_on: flags.FailOn = FailOn.FAIL,
     max_nodes: Annotated[int | None, typer.Option(help="Nodes to test at once: 50 by default.")] = None,
     max_per_group: Annotated[int | None, typer.Option(help="Nodes to test at once in each pool, or group.")] = None,
     group_by: Annotated[str | None, typer.Option(help="The label that makes a group, such as a rack's.")] = None,
@@ -57,7 +59,7 @@ def run(
 ) -> None:
     """Test nodes' GPUs, and write a report. It executes the campaign notebook."""
     # The other flags are the notebook's parameters, under the same names.
-    own = ("node", "detach", "report", "report_per_node", "publish", "output")
+    own = ("node", "fail_on", "detach", "report", "report_per_node", "publish", "output")
     values = {name: value for name, value in locals().items() if name not in (*own, "own")} | {"nodes": node or None}
 
     from gpuwb.model.errors import UsageError
@@ -65,7 +67,9 @@ def run(
 
     flags.refuse_blank(values)
     if not (dry_run or detach):
-        _run_and_print(values, report, report_per_node, output)
+        _run_and_print(values, fail_on, report, report_per_node, output)
+    if detach and fail_on is FailOn.WARN:
+        raise UsageError("--detach exits before there is a verdict: give --fail-on to `gpuwb attach`, afterwards")
     if detach and (report or report_per_node):
         raise UsageError("--detach writes no report: `gpuwb attach` does, afterwards")
     parameters = Parameters(values)
@@ -89,6 +93,7 @@ def run(
 @app.command()
 def attach(
     campaign: flags.Campaign = None,
+    fail_on: flags.FailOn = FailOn.FAIL,
     report: flags.Report = None,
     report_per_node: PerNode = False,
     publish: flags.Publish = None,
@@ -111,7 +116,7 @@ def attach(
         "pull_secrets": pull_secrets,
         "runtime_class": runtime_class,
     }
-    _run_and_print(values, report, report_per_node, output)
+    _run_and_print(values, fail_on, report, report_per_node, output)
 
 
 @app.command()
@@ -143,11 +148,15 @@ def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> No
     raise typer.Exit(1 if shown.surprises else 0)
 
 
-def _run_and_print(values: Mapping[str, Any], report: str | None, per_node: bool, output: Format) -> None:
+def _run_and_print(
+    values: Mapping[str, Any], fail_on: FailOn, report: str | None, per_node: bool, output: Format
+) -> None:
     from gpuwb.workbench.reported import run_reported
 
+    values = {**values, "fail_on": flags.notebook_fail_on(fail_on)}
     reported = run_reported(values, report, per_node=per_node, progress=sys.stderr)
-    print_frame(reported.result.table(), output, RESULT_BRIEF)
+    table = reported.result.table()
+    print_frame(table, output, RESULT_BRIEF)
     say(f"error: {reported.trouble}" if reported.trouble else reported.result)
     say(f"Report: {reported.report}")
-    raise typer.Exit(reported.exit_status)
+    raise typer.Exit(1 if fail_on.fails(table["verdict"]) else reported.exit_status)

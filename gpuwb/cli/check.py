@@ -12,7 +12,7 @@ from gpuwb.cli.flags import Format
 from gpuwb.cli.printing import RESULT_BRIEF, print_rows, say
 from gpuwb.model.errors import UsageError
 from gpuwb.model.rows import RESULT_COLUMNS, result_rows
-from gpuwb.model.verdicts import worst
+from gpuwb.model.verdicts import FailOn, worst
 
 if TYPE_CHECKING:
     from gpuwb.model.progress import Progress
@@ -30,6 +30,7 @@ def check(
     stop_on_failure: flags.StopOnFailure = None,
     timeout: flags.Timeout = None,
     expect_gpus: flags.ExpectGpus = None,
+    fail_on: flags.FailOn = FailOn.FAIL,
     on_error: Annotated[str, typer.Option(help="For a pre-start check with no verdict: hold or allow.")] = "hold",
     output: flags.Output = Format.TABLE,
 ) -> None:
@@ -62,9 +63,10 @@ def check(
             if policy is OnError.ALLOW and choice.trigger is not Trigger.PRE_START:
                 raise UsageError("--on-error allow is for a pre-start check: set TEST_TRIGGER=PRE_START_JOB_CHECK")
             backend = build(Backend, device or Backend.CUDA, "--device")
-            records = run_standalone(choice, config, backend, expect_gpus, stop, _narrator())
+            records = run_standalone(choice, config, backend, expect_gpus, fail_on, stop, _narrator())
     print_rows([row for record in records for row in result_rows(record)], RESULT_COLUMNS, output, RESULT_BRIEF)
-    raise typer.Exit(exit_status(worst(record.verdict for record in records), policy))
+    verdicts = [row.verdict for record in records for row in record.gpus]
+    raise typer.Exit(1 if fail_on.fails(verdicts) else exit_status(worst(record.verdict for record in records), policy))
 
 
 def _narrator() -> Callable[["Progress"], None]:

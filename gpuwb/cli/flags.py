@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuwb.model import verdicts
 from gpuwb.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,6 +61,9 @@ Timeout = Annotated[int | None, typer.Option(help="Seconds for each iteration. B
 StopOnFailure = Annotated[
     bool | None, typer.Option("--stop-on-failure/--keep-going", help="Whether a failed iteration is the last.")
 ]
+FailOn = Annotated[
+    verdicts.FailOn, typer.Option(case_sensitive=False, help="With warn, a warning exits 1, as a failure does.")
+]
 ExpectGpus = Annotated[int | None, typer.Option(help="Fail a node that has fewer GPUs.")]
 Dialect = Annotated[str | None, typer.Option(help="Names of labels and Events: gpuwb, amd or amd-1.4.")]
 Tolerate = Annotated[list[str] | None, typer.Option(help="Test despite the taint KEY[=VALUE][:EFFECT].")]
@@ -81,6 +85,11 @@ def refuse_blank(values: Mapping[str, object]) -> None:
     """For the commands that change most, the same holds of every flag."""
     if blank := next((name for name, value in values.items() if value == ""), None):
         raise UsageError(f"--{blank.replace('_', '-')} is empty")
+
+
+def notebook_fail_on(fail_on: verdicts.FailOn) -> str | None:
+    """A notebook's own default is stricter than `fail`: it also stops on an error."""
+    return fail_on.value if fail_on is verdicts.FailOn.WARN else None
 
 
 def workbench(context: str | None, namespace: str | None, local: bool = False) -> "Workbench":

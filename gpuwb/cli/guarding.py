@@ -8,7 +8,9 @@ import typer
 from gpuwb.cli import flags, health
 from gpuwb.cli.flags import Format, workbench
 from gpuwb.cli.printing import RESULT_BRIEF, print_frame, print_rows, say
+from gpuwb.model.errors import UsageError
 from gpuwb.model.rows import RESULT_COLUMNS
+from gpuwb.model.verdicts import FailOn
 
 app = typer.Typer()
 
@@ -20,6 +22,7 @@ Reason = Annotated[str, typer.Option(help="Why, for the record.")]
 def watch(
     once: Annotated[bool, typer.Option("--once", help="One pass, through the notebook, with a report.")] = False,
     duration: Annotated[float | None, typer.Option(help="Like --once, polling for so many seconds.")] = None,
+    fail_on: flags.FailOn = FailOn.FAIL,
     interval: Annotated[float | None, typer.Option(help="Seconds between polls: 30 by default.")] = None,
     cooldown: Annotated[float | None, typer.Option(help="Seconds between two tests of a GPU: 1800 by default.")] = None,
     selector: flags.Selector = None,
@@ -60,18 +63,21 @@ def watch(
     """Test each GPU that turns unhealthy, once for each incident."""
     # The other flags are the notebook's parameters, under the same names.
     values = {name: value for name, value in locals().items() if name not in ("once", "report", "publish", "output")}
+    values["fail_on"] = flags.notebook_fail_on(fail_on)
 
     from gpuwb.workbench.reported import watch_for_ever, watch_reported
 
     flags.refuse_blank(values)
     if not once and duration is None:
+        if fail_on is FailOn.WARN:
+            raise UsageError("--fail-on sets the exit status of a watch that ends: add --once or --duration")
         print_frame(watch_for_ever(values, report, sys.stderr).table(), output, RESULT_BRIEF)
         return
     summary, page = watch_reported(values, report, sys.stderr)
     print_rows(summary.rows, RESULT_COLUMNS, output, RESULT_BRIEF)
     say(summary.sentence)
     say(f"Report: {page}")
-    raise typer.Exit(summary.exit_status)
+    raise typer.Exit(1 if fail_on.fails(row["verdict"] for row in summary.rows) else summary.exit_status)
 
 
 @app.command()

@@ -21,6 +21,10 @@ Subject = dict[str, str]
 _COMPONENTS = sorted({dialect.component for dialect in Dialect})
 
 
+def node_subject(node: str) -> Subject:
+    return {"kind": "Node", "apiVersion": "v1", "name": node}
+
+
 def announce(
     cluster: Cluster, record: Record, dialect: Dialect, subject: Subject, config_error: str | None = None
 ) -> None:
@@ -30,7 +34,7 @@ def announce(
     notes = {"gpuwb/reason": min(record.gpus, key=lambda result: result.verdict.rank).reason}
     if left_out:
         notes["gpuwb/iterations-left-out"] = str(left_out)
-    identity = f"{record.run} {record.origin}"
+    identity = " ".join([record.run, record.origin, *map(repr, record.votes)])
     event = _event(cluster, dialect, identity, subject, record.finished, reason, config_error or message)
     event["metadata"] |= {"labels": _labels(record, dialect), "annotations": notes}
     event["source"]["host"] = record.node

@@ -41,6 +41,11 @@ def deposit_for_runner(cluster: Cluster, record: Record) -> Record:
     return record
 
 
+def deposit_revised(cluster: Cluster, record: Record) -> None:
+    """For a client whose vote has changed the runner's verdicts. Clients that count alike write the same name."""
+    _create(cluster, f"{_name(record.run)}-vote-{digest(repr(record.votes))}", record)
+
+
 def _name(run: str) -> str:
     return f"record-{run}"
 

@@ -1,25 +1,29 @@
 """The Device operations in NumPy, bit for bit as kernels/stress.cu has them. `cpu` and `sim` are built on this."""
 
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuwb.devices.formats import FORMATS
-from gpuwb.devices.processor import memory_allowance
+from gpuwb.devices.formats import FORMATS, Format
+from gpuwb.devices.processor import identify_processor, memory_allowance
 from gpuwb.devices.protocol import (
     ALL_ONES,
     DIGEST_LANES,
     TALLY_EXAMPLES,
     WORD_BYTES,
     Buffer,
+    Dimensions,
+    Multiprocessors,
     Pattern,
     Shape,
     Sizes,
     Words,
 )
+from gpuwb.devices.units import ROW_WORDS, SM, block_rows
 from gpuwb.model.actions import Precision
 
 # Temporaries of this many words stay in the processor's cache.
@@ -52,13 +56,16 @@ class HostDevice:
     """The `cpu` back end: the host's processor, and a modest share of its memory."""
 
     sizes = Sizes(products_in_batch=8, block_bytes=128 << 20, transfer_bytes=0)
-    arithmetic = f"numpy {np.__version__}"
+    formats: Mapping[Precision, Format] = FORMATS
     has_host_link = False
 
     def __init__(self, memory_bytes: int | None = None) -> None:
         self.versions = {"numpy": np.__version__}
         self._total = memory_bytes or memory_allowance()
         self._used = 0
+        self._cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        cores = len(self._cores) or 1
+        self.multiprocessors = Multiprocessors("core", cores, cores, 256, 32, shared_bytes=1024, l2_bytes=1 << 20)
 
     def begin(self, seconds: float) -> None:
         pass
@@ -68,6 +75,11 @@ class HostDevice:
 
     def supports(self, precision: Precision) -> bool:
         return precision not in (Precision.TF32, Precision.FP8)
+
+    def arithmetic(self, precision: Precision | None) -> str:
+        """The library picks its kernels by the processor, and splits a sum by its number of threads."""
+        threads = [value for name, value in sorted(os.environ.items()) if name.endswith("_NUM_THREADS")]
+        return " ".join([f"numpy {np.__version__}", str(identify_processor().model), str(len(self._cores)), *threads])
 
     def matrix_side(self, precision: Precision, wanted: int | None) -> int:
         return min(wanted or 1024, 1024)
@@ -108,10 +120,13 @@ class HostDevice:
             if invert:
                 np.invert(expected, out=chunk)
 
-    def multiply(self, precision: Precision, side: int, operands: Sequence[Buffer], product: Buffer) -> None:
+    def multiply(self, precision: Precision, shape: Dimensions, operands: Sequence[Buffer], product: Buffer) -> None:
         layout = FORMATS[precision]
-        left, right = (layout.operand.decode(self.words(operand)).reshape(side, side) for operand in operands)
-        output = self.words(product).view(layout.product.stored_as).reshape(side, side)
+        left, right = (
+            layout.operand.decode(self.words(operand.part(0, rows * shape.k * layout.operand.size))).reshape(rows, -1)
+            for operand, rows in zip(operands, (shape.m, shape.n), strict=True)
+        )
+        output = self.words(product).view(layout.product.stored_as).reshape(shape.m, shape.n)
         # Wrong operands can be NaNs, which the checks report.
         with np.errstate(all="ignore"):
             if layout.operand.size >= 4:
@@ -120,6 +135,16 @@ class HostDevice:
                 accumulator = "f8" if layout.product.is_integer else "f4"
                 sums = left.astype(accumulator, copy=False) @ right.astype(accumulator, copy=False).T
                 output[:] = layout.product.encode(sums)
+
+    def run_units(self, rows: Buffer, seed: int, repeats: int) -> None:
+        """A block on each core in turn. A processor has no warps or shared memory: NumPy's indexing stands in."""
+        for place, block in enumerate(self._blocks(rows)):
+            if self._cores:
+                os.sched_setaffinity(0, {self._cores[place]})
+            block[:] = block_rows(seed, self.multiprocessors)
+            block[:, SM] = (self._cores or [0])[place] * (2**32 + 1)
+        if self._cores:
+            os.sched_setaffinity(0, self._cores)
 
     def digest(self, product: Buffer, precision: Precision, slot: Buffer) -> None:
         element, lanes = FORMATS[precision].product, self.words(slot)
@@ -165,6 +190,9 @@ class HostDevice:
 
     def idle(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def _blocks(self, rows: Buffer) -> Words:
+        return self.words(rows).reshape(-1, self.multiprocessors.threads, ROW_WORDS)
 
     def _chunks(self, buffer: Buffer) -> Iterator[tuple[int, Words]]:
         words = self.words(buffer)

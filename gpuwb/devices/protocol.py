@@ -4,13 +4,14 @@ Operations are queued, and run in order. Only `write`, `wait` and `synchronize` 
 words, and every size and offset is a multiple of 16 bytes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuwb.devices.formats import Format
 from gpuwb.model.actions import Precision
 from gpuwb.model.records import Trouble
 
@@ -79,11 +80,35 @@ class Sizes(NamedTuple):
     transfer_bytes: int
 
 
+class Dimensions(NamedTuple):
+    """Of a product: A is m by k, B is n by k, and the result is m by n. Each is a multiple of 16."""
+
+    m: int
+    n: int
+    k: int
+
+
+class Multiprocessors(NamedTuple):
+    """A device's SMs: AMD's compute units, or a processor's cores."""
+
+    noun: str
+    present: int
+    # One launch of the units kernel has this many blocks, of this many threads.
+    blocks: int
+    threads: int
+    warp_size: int
+    # The most that one block can have.
+    shared_bytes: int
+    l2_bytes: int
+    # How often a launch may repeat its work, to keep the device busy while the host works out the answers.
+    most_repeats: int = 1
+
+
 class Device(Protocol):
     sizes: Sizes
+    multiprocessors: Multiprocessors
+    formats: Mapping[Precision, Format]
     versions: dict[str, str]
-    # Equal on two devices that should give the same bits for the same product.
-    arithmetic: str
     has_host_link: bool
 
     def begin(self, seconds: float) -> None:
@@ -93,6 +118,9 @@ class Device(Protocol):
         """Frees every buffer."""
 
     def supports(self, precision: Precision) -> bool: ...
+
+    def arithmetic(self, precision: Precision | None) -> str:
+        """Equal on two devices that should give the same bits: for a product, or with None for the units kernel."""
 
     def matrix_side(self, precision: Precision, wanted: int | None) -> int: ...
 
@@ -117,8 +145,11 @@ class Device(Protocol):
     ) -> None:
         """Tallies the words that differ from the pattern. With `invert`, each is then overwritten by the inverse."""
 
-    def multiply(self, precision: Precision, side: int, operands: Sequence[Buffer], product: Buffer) -> None:
-        """product = A @ B.T, for square row-major A and B."""
+    def multiply(self, precision: Precision, shape: Dimensions, operands: Sequence[Buffer], product: Buffer) -> None:
+        """product = A @ B.T, for row-major matrices at the start of their buffers."""
+
+    def run_units(self, rows: Buffer, seed: int, repeats: int) -> None:
+        """Runs kernels/units.cu, which gives each thread of each block a row of results."""
 
     def digest(self, product: Buffer, precision: Precision, slot: Buffer) -> None:
         """Adds the product's digest to a slot."""

@@ -14,6 +14,7 @@ from gpuwb.model.records import ActionResult, Counters, Gpu, GpuResult, Link, Me
 from gpuwb.model.rows import Row
 from gpuwb.model.standing import Standing, recipe_name
 from gpuwb.model.verdicts import Verdict
+from gpuwb.model.votes import past_digests
 
 _LINK_RATES = ("host_to_device_rate", "device_to_host_rate", "peer_rate")
 
@@ -51,6 +52,7 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     rates: dict[str, Rate] = {}
     link: Link | None = None
     counters: Counters | None = None
+    digests: dict[str, str] = {}
     versions: dict[str, str] = {}
 
     @property
@@ -96,6 +98,7 @@ def readings_of(record: Record) -> list[Reading]:
                 rates=_rates(result, pulsed),
                 link=next((item.link for item in evidence if item.link), None),
                 counters=next((item.after for item in evidence if item.after), None),
+                digests=past_digests(result),
                 versions=record.versions,
             )
         )

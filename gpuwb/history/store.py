@@ -178,6 +178,13 @@ class History:
                    WHERE {where} AND {JUDGED} AND uuid IS NOT NULL GROUP BY +uuid, recipe_name"""
         return self._readings(f"SELECT id, {_READING} FROM ({ends}) AS results ORDER BY time, id", *values)
 
+    def last_successes(self, uuids: Iterable[str], before: datetime, most: int) -> list[Reading]:
+        """Each of these cards' last runs that passed or warned, oldest first."""
+        ranked = f"""SELECT id, time, row_number() OVER (PARTITION BY uuid ORDER BY time DESC) AS age FROM results
+                     WHERE uuid COLLATE NOCASE {_IN_LIST} AND time < ? AND verdict IN ('pass', 'warn')"""
+        query = f"SELECT id, {_READING} FROM ({ranked}) AS results WHERE age <= ? ORDER BY time, id"
+        return self._readings(query, as_json(list(uuids)), stamp(before), most)
+
     def days(self, device: Backend, since: datetime) -> list[Day]:
         query = """SELECT substr(time, 1, 10), verdict, count(*), total(gpu_seconds) FROM results
                    WHERE device = ? AND time >= ? GROUP BY 1, 2 ORDER BY 1"""

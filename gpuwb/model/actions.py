@@ -21,6 +21,7 @@ class Kind(StrEnum):
     PCIE = "pcie"
     PEER = "peer"
     POWER = "power"
+    UNITS = "units"
 
 
 class Precision(StrEnum):
@@ -51,6 +52,7 @@ class Measures(Flag):
 
     WORDS = auto()
     PRODUCTS = auto()
+    UNIT_RESULTS = auto()
     PEER_COPIES = auto()
     MEMORY_COVERAGE = auto()
     PCIE_LINK = auto()
@@ -116,6 +118,14 @@ ACTION_SPECS = {
         measures=Measures.PRODUCTS | Measures.POWER_DRAW,
         scope=Scope.NODE,
         scheduling=Scheduling.TOGETHER,
+    ),
+    Kind.UNITS: ActionSpec(
+        parameters=(),
+        required=(),
+        rates=(),
+        measures=Measures.UNIT_RESULTS,
+        scope=Scope.GPU,
+        scheduling=Scheduling.INDEPENDENT,
     ),
 }
 _PARAMETERS = dict.fromkeys(name for spec in ACTION_SPECS.values() for name in spec.parameters)

@@ -87,7 +87,10 @@ def summarise(record: Record, dialect: Dialect) -> tuple[str, int]:
         deciding = [action for action in result.actions if action.verdict is not Verdict.NOT_APPLICABLE]
         for action in deciding:
             iterations.setdefault(action.iteration, {}).setdefault(key, {})[action.action] = action.verdict
-        if not deciding or worst(action.verdict for action in deciding) is not result.verdict:
+        by_actions = worst(action.verdict for action in deciding)
+        # AMD's runner lists the iterations that ran, and says no more of a GPU that another's failure stopped.
+        is_stopped_early = by_actions.is_success and result.verdict is Verdict.INTERRUPTED
+        if not deciding or (by_actions is not result.verdict and (dialect is Dialect.GPUWB or not is_stopped_early)):
             last = max((action.iteration for action in deciding), default=1)
             iterations.setdefault(last, {}).setdefault(key, {})[WHOLE_GPU] = result.verdict
 

@@ -1,6 +1,6 @@
 """Verdicts from evidence. These are pure functions, so a stored run can be judged again under other limits."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,8 +13,9 @@ from gpuwb.model.judging_readings import judge_readings, judge_unread
 from gpuwb.model.limits import SiteLimit, figures_of, is_slice
 from gpuwb.model.recipes import Recipe, recipe_from_data
 from gpuwb.model.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, Trouble
-from gpuwb.model.sheet import REPLACE, RETRY, Finding, Sheet
+from gpuwb.model.sheet import REPLACE, RETRY, Finding, Sheet, name_of
 from gpuwb.model.verdicts import Verdict, worst
+from gpuwb.model.votes import Poll, finding_of
 
 _NO_EVIDENCE = Evidence(trouble=Trouble.SET_UP, detail="it left no evidence")
 _OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try another driver or image, and report it."
@@ -40,7 +41,9 @@ def judge_step(
 ) -> list[ActionResult]:
     """Judges one action of one iteration, on all GPUs of a machine together."""
     sheets = [Sheet(action, gpu, result.evidence or _NO_EVIDENCE, site_limits) for gpu, result in results]
-    judged = []
+    judged, poll = [], Poll()
+    for sheet in sheets:
+        poll.add(sheet, sheet.gpu, sheet.evidence)
     for sheet, (_, result) in zip(sheets, results, strict=True):
         like = [other for other in sheets if other is not sheet and other.gpu.model == sheet.gpu.model]
         evidence = sheet.evidence
@@ -51,7 +54,7 @@ def judge_step(
         is_complete = evidence.rounds and not evidence.trouble
         # A wrong answer stands, whatever else is missing.
         if evidence.wrong or (is_complete and not action.measures(Measures.PEER_COPIES)):
-            _judge_answers(sheet, like)
+            _judge_answers(sheet, like, poll)
         elif is_complete:
             judge_peers(sheet, sheets)
         if is_complete:
@@ -83,6 +86,26 @@ def conclude(gpu: Gpu, results: Sequence[ActionResult]) -> GpuResult:
     )
 
 
+def with_early_stops(rows: Sequence[GpuResult], iterations: int) -> tuple[GpuResult, ...]:
+    """A GPU has passed only if it ran every iteration that was asked for."""
+    failed = [name_of(row.gpu.index, row.gpu.uuid) for row in rows if row.verdict.is_failure]
+    why = f"because {', '.join(failed)} failed" if failed else "when the run ended"
+
+    def settled(row: GpuResult) -> GpuResult:
+        reached = max((result.iteration for result in row.actions), default=iterations)
+        if not row.verdict.is_success or reached >= iterations:
+            return row
+        reason = f"stopped after iteration {reached} of {iterations}, {why}"
+        return replace(
+            row,
+            verdict=Verdict.INTERRUPTED,
+            reason=f"{reason}. So far: {row.reason}" if row.reason else reason,
+            next_step="Test it again, with `--keep-going` so that another GPU's failure does not stop it.",
+        )
+
+    return tuple(map(settled, rows))
+
+
 def judge_again(record: Record, recipe: Recipe | None = None) -> Record:
     """The record under today's limits, and those of `recipe` if one is given."""
     ran = recipe_from_data(record.recipe)
@@ -93,14 +116,18 @@ def judge_again(record: Record, recipe: Recipe | None = None) -> Record:
             steps[result.iteration, result.action][place] = result
     for (_, name), step in steps.items():
         # GPUs are judged against each other, so a step keeps its verdicts if thinning took the evidence of any.
-        if all(result.evidence for result in step.values()):
+        if all(result.evidence and not result.evidence.thinned for result in step.values()):
             results = [(record.gpus[place].gpu, result) for place, result in step.items()]
             step.update(zip(list(step), judge_step(actions[name], results, limits), strict=True))
+        else:
+            step.update({place: _with_votes(actions[name], result) for place, result in step.items()})
     rows = [
         conclude(row.gpu, [steps[old.iteration, old.action][place] for old in row.actions]) if row.actions else row
         for place, row in enumerate(record.gpus)
     ]
-    return replace(record, gpus=tuple(rows), recipe=replace(ran, limits=limits).to_data())
+    return replace(
+        record, gpus=with_early_stops(rows, record.case.iterations), recipe=replace(ran, limits=limits).to_data()
+    )
 
 
 def _judge_trouble(sheet: Sheet, trouble: Trouble, like: Sequence[Sheet]) -> None:
@@ -126,44 +153,59 @@ def _lacks_its_power_limit(gpu: Gpu) -> bool:
     return gpu.power_limit_w is None and gpu.vendor == "nvidia" and not is_slice(gpu) and bool(figures_of(gpu.model))
 
 
-def _judge_answers(sheet: Sheet, like: Sequence[Sheet]) -> None:
-    evidence = sheet.evidence
-    # Products are never begun on memory that gives wrong words.
-    has_products = sheet.action.measures(Measures.PRODUCTS) and "wrong_words" not in evidence.values
-    noun = "product" if has_products else "word"
+def _judge_answers(sheet: Sheet, like: Sequence[Sheet], poll: Poll) -> None:
+    evidence, noun = sheet.evidence, _what_is_checked(sheet)
     # A GPU that crashed, or is lost, gave no answer to compare.
     like = [other for other in like if other.evidence.rounds or other.evidence.wrong]
-    is_ours = like and all(other.evidence.wrong_digest == evidence.wrong_digest for other in like)
-    verdict = Verdict.ERROR if is_ours and evidence.wrong_digest else Verdict.FAIL
+    is_on_all = (
+        like and evidence.wrong_digest and all(other.evidence.wrong_digest == evidence.wrong_digest for other in like)
+    )
+    # Only a like GPU that gives the right answer can clear the compiler of what every SM gets wrong alike.
+    is_on_every_sm = "wrong_on_every_sm" in evidence.values and all(other.evidence.wrong for other in like)
+    verdict = Verdict.ERROR if is_on_all or is_on_every_sm else Verdict.FAIL
     sheet.count(f"wrong_{noun}s", evidence.wrong, verdict, "every answer must be right")
     sheet.show("checked_products" if noun == "product" else "checked_rounds", evidence.rounds)
     if not evidence.wrong:
-        _judge_digest(sheet, like)
+        _judge_digest(sheet, like, poll)
         return
     found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
-    if verdict is Verdict.ERROR:
-        sheet.find(verdict, f"all {len(like) + 1} like GPUs gave the identical {found}", _OUR_ERROR)
-    else:
+    if verdict is Verdict.FAIL:
         sheet.find(verdict, found, REPLACE, Cause.WRONG_ANSWER)
+    else:
+        sheet.find(
+            verdict, f"all {len(like) + 1} like GPUs gave the identical {found}" if is_on_all else found, _OUR_ERROR
+        )
 
 
-def _judge_digest(sheet: Sheet, like: Sequence[Sheet]) -> None:
-    """Random products that repeat themselves can still be wrong. Like GPUs must agree on them, bit for bit."""
-    own = sheet.evidence
+def _what_is_checked(sheet: Sheet) -> str:
+    # No other work is begun on memory that gives wrong words.
+    if "wrong_words" in sheet.evidence.values:
+        return "word"
+    if sheet.action.measures(Measures.PRODUCTS):
+        return "product"
+    return "result" if sheet.action.measures(Measures.UNIT_RESULTS) else "word"
+
+
+def _what_is_voted_on(action: Action) -> str:
+    return "special functions' results" if action.measures(Measures.UNIT_RESULTS) else "random products"
+
+
+def _judge_digest(sheet: Sheet, like: Sequence[Sheet], poll: Poll) -> None:
+    own, results = sheet.evidence, _what_is_voted_on(sheet.action)
     if not own.digest and any(other.evidence.digest for other in like):
-        sheet.find(Verdict.ERROR, "its random products left no digest to compare with like GPUs'", RETRY)
-        return
-    others = [other.evidence for other in like if other.evidence.digest_key == own.digest_key]
-    votes = Counter(evidence.digest for evidence in (own, *others) if evidence.digest and not evidence.wrong)
-    if len(votes) < 2:
-        return
-    digest, count = votes.most_common(1)[0]
-    if 2 * count <= votes.total():
-        sentence = f"{votes.total()} like GPUs disagree on their random products, and no majority says which is wrong"
-        sheet.find(Verdict.ERROR, sentence, "Test each beside two more GPUs of its model.")
-    elif digest != own.digest:
-        sentence = f"its random products differ from those on which {count} like GPUs agree"
-        sheet.find(Verdict.FAIL, sentence, REPLACE, Cause.WRONG_ANSWER)
+        sheet.find(Verdict.ERROR, f"its {results} left no digest to compare with like GPUs'", RETRY)
+    elif finding := finding_of(own.votes or poll.count(sheet, sheet.gpu, own), results):
+        sheet.find(*finding)
+
+
+def _with_votes(action: Action, result: ActionResult) -> ActionResult:
+    """For a result that cannot be judged afresh. Votes can then only make it worse."""
+    votes = result.evidence and result.evidence.votes
+    finding = votes and finding_of(votes, _what_is_voted_on(action))
+    if not finding or finding.verdict.rank >= result.verdict.rank:
+        return result
+    reason = f"{result.action}: {finding.sentence}"
+    return replace(result, verdict=finding.verdict, reason=reason, next_step=finding.next_step, cause=finding.cause)
 
 
 def _with_verdict(result: ActionResult, sheet: Sheet) -> ActionResult:

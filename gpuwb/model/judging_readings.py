@@ -59,8 +59,9 @@ def judge_readings(sheet: Sheet, like: Sequence[Sheet]) -> None:
     if sheet.action.measures(Measures.MEMORY_COVERAGE):
         _judge_coverage(sheet)
     _judge_power(sheet)
-    if side := sheet.value("matrix_side"):
-        sheet.show("matrix_side", side)
+    for name in ("matrix_side", "multiprocessors"):
+        if count := sheet.value(name):
+            sheet.show(name, count)
 
 
 def judge_unread(sheet: Sheet) -> None:

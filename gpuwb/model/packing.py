@@ -31,6 +31,7 @@ _EARLIEST, _LATEST = datetime(1969, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzin
 _Action = dict[str, Any]
 # On an action that stands for itself and its repeats: the last iteration with the same verdict.
 _THROUGH = "through"
+_VOTED_BY = ("digest", "digest_key", "digests", "seed", "votes", "wrong", "trouble")
 
 
 class UnreadableRecordError(GpuwbError):
@@ -165,10 +166,22 @@ def _thinnings(data: dict[str, Any]) -> Iterator[str]:
     for keep_findings in (True, False):
         for result in tested:
             result["actions"] = [
-                action if keep_findings and action["verdict"] != "pass" else _verdict_only(action)
+                action if keep_findings and action["verdict"] != "pass" else _verdict_and_digests(action)
                 for action in result["actions"]
             ]
-        yield "its telemetry, and the values of passed actions" if keep_findings else "all but its verdicts"
+        yield "its telemetry, and the values of passed actions" if keep_findings else "all but its verdicts and digests"
+    for result in tested:
+        result["actions"] = list(map(_verdict_only, result["actions"]))
+    yield "all but its verdicts"
+
+
+def _verdict_and_digests(action: _Action) -> _Action:
+    """The digests are yet to be compared with those of other nodes."""
+    evidence = action.get("evidence") or {}
+    if "digest" not in evidence:
+        return _verdict_only(action)
+    kept = {key: evidence[key] for key in _VOTED_BY if key in evidence}
+    return {**_verdict_only(action), "evidence": {**kept, "thinned": True}}
 
 
 def _verdict_only(action: _Action) -> _Action:

@@ -138,6 +138,16 @@ class Trouble(StrEnum):
     INTERRUPTED = "interrupted"
 
 
+class Votes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """How one GPU's digest stands among its witnesses."""
+
+    # Other GPUs that gave the same digest.
+    agree: int = 0
+    # The largest group of other GPUs that share a different one, and this card's own earlier runs that gave that one.
+    against: int = 0
+    earlier: int = 0
+
+
 class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What an action saw, before any limit is applied: all that is needed to judge it again."""
 
@@ -150,9 +160,16 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     wrong_places: tuple[str, ...] = ()
     # Equal on two GPUs only if they gave the same wrong answer.
     wrong_digest: str = ""
-    # Of the random products. Two are comparable when their keys are equal.
+    # Of the results that have no known answer, for inputs that every run has. Comparable where the keys are equal.
     digest: str = ""
     digest_key: str = ""
+    # The same for inputs made from `seed`: of the first set, the next two, the next four, and so on.
+    digests: tuple[str, ...] = ()
+    seed: int = 0
+    # The count across a campaign's nodes and the card's earlier runs. Without it, the node's own GPUs are counted.
+    votes: Votes | None = None
+    # Whether only the digests were kept, so that the record would fit in the cluster.
+    thinned: bool = False
     values: dict[str, float] = {}
     link: Link | None = None
     peers: tuple[PeerCopy, ...] = ()
@@ -226,6 +243,12 @@ class Record(Struct, frozen=True, kw_only=True):
     def verdict(self) -> Verdict:
         return worst(result.verdict for result in self.gpus)
 
+    @property
+    def votes(self) -> list[Votes]:
+        """Those by which a campaign has revised the runner's verdicts."""
+        evidence = (result.evidence for row in self.gpus for result in row.actions)
+        return [one.votes for one in evidence if one and one.votes]
+
     def tells_more_than(self, other: "Record") -> bool:
         """Than another record of its run."""
         if self.origin is not other.origin:
@@ -233,4 +256,6 @@ class Record(Struct, frozen=True, kw_only=True):
         if self.origin is Origin.CHECKPOINT:
             # By length, since a record from a wrong clock is dated anew when it is read.
             return self.finished - self.started > other.finished - other.started
-        return self.verdict.is_failure and not other.verdict.is_failure
+        if self.verdict.is_failure != other.verdict.is_failure:
+            return self.verdict.is_failure
+        return self.finished > other.finished and bool(self.votes)

@@ -95,6 +95,10 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
         cards = {
             uuid: card for uuid, card in self.cards.items() if uuid in present or not (whole or divided != self.divided)
         }
+        # The runner's pass may have been taken in already, before the campaign's vote put it in doubt.
+        for result in record.gpus:
+            if _is_in_dispute(result) and not cards.get(result.gpu.uuid or "", Card()).failed:
+                cards.pop(result.gpu.uuid or "", None)
         for gpu, verdict in ((result.gpu, result.verdict) for result in judged):
             if gpu.uuid:
                 index = cards.get(gpu.uuid, Card()).index if gpu.index is None else gpu.index
@@ -117,6 +121,10 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def recipe_name(record: Record) -> str:
     """The same under every alias, and wherever the recipe's file lay."""
     return str(record.recipe.get("name", record.case.recipe))
+
+
+def _is_in_dispute(result: GpuResult) -> bool:
+    return result.verdict is Verdict.ERROR and any(one.evidence and one.evidence.votes for one in result.actions)
 
 
 def _finding(record: Record, result: GpuResult) -> Finding:

@@ -39,6 +39,16 @@ class Verdict(StrEnum):
 _RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
+class FailOn(StrEnum):
+    """The mildest verdict that counts as a failure in a command's exit status."""
+
+    FAIL = "fail"
+    WARN = "warn"
+
+    def fails(self, verdicts: Iterable[str]) -> bool:
+        return any(verdict.is_failure or verdict is Verdict(self) for verdict in map(Verdict, verdicts))
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """The verdict of a whole. With no part that decides anything, nothing was tested: that is `skipped`."""
     deciding = (verdict for verdict in verdicts if verdict is not Verdict.NOT_APPLICABLE)

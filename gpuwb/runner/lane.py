@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpuwb.model.actions import Action, Measures, Scheduling
 from gpuwb.model.cases import Backend, Case
 from gpuwb.model.limits import figures_of, is_slice
+from gpuwb.model.names import digest
 from gpuwb.model.progress import Progress
 from gpuwb.model.recipes import Recipe
 from gpuwb.model.records import Counters, Evidence, Gpu, Sample, Trouble
@@ -43,6 +44,8 @@ class Track:
     report: Callable[[Progress], None]
     # How many GPUs the node has, in this test or not.
     node_gpus: int
+    # The seeds of random inputs follow from it, so that all GPUs of a campaign can be compared.
+    campaign: str
 
 
 class Lane:
@@ -126,9 +129,10 @@ class Lane:
         self._report(action)
         samples: list[Sample] = []
         before, began = None, time.monotonic()
+        seed = int(digest(f"{self._track.campaign} {self._iteration}", 8), 16)
         try:
             worker = self._worker_for(peers)
-            worker.send(msgspec.json.encode(Request(action=action, seconds=seconds)))
+            worker.send(msgspec.json.encode(Request(action=action, seconds=seconds, seed=seed)))
             while not isinstance(reply := _REPLIES.decode(worker.receive(self._deadline)), Finished):
                 self._track.meetings.heard_from(self._place)
                 if isinstance(reply, Started):
@@ -192,8 +196,7 @@ class Lane:
         if peers != self._worker_peers:
             self._dismiss_worker()
         if self._worker is None:
-            device = self._track.device
-            figures = figures_of(self._gpu.model) if device is Backend.SIM else {}
+            device, figures = self._track.device, figures_of(self._gpu.model)
             self._worker = Child("gpuwb.runner.worker", _environment(device, (self._gpu, *peers)), self._track.stop)
             self._worker_peers = peers
             assignment = Assignment(

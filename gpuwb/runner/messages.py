@@ -13,7 +13,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     device: Backend
     gpu: Gpu
     peers: tuple[Gpu, ...] = ()
-    # The model's figures, which a simulated card is made from.
+    # The model's figures, which size a real card's work, and which a simulated one is made from.
     figures: dict[str, float] = {}
     # How long to wait for the driver's counters.
     patience_s: float
@@ -22,6 +22,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
 class Request(Struct, frozen=True, kw_only=True):
     action: Action
     seconds: float
+    seed: int
 
 
 class Started(Struct, frozen=True, tag=True):

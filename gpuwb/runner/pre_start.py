@@ -14,7 +14,7 @@ from gpuwb.model.names import digest
 from gpuwb.model.packing import UnreadableRecordError, unpack
 from gpuwb.model.places import pod_path
 from gpuwb.model.records import Record
-from gpuwb.model.verdicts import Verdict, worst
+from gpuwb.model.verdicts import FailOn, Verdict, worst
 from gpuwb.runner.log_folder import LATCH_START, OUR_ENDING, write_whole
 from gpuwb.runner.run import list_gpus
 
@@ -27,11 +27,12 @@ _MESSAGE_BYTES = 2048
 class Latch:
     """A failed init container is started again on the same GPUs, where a fault that comes and goes would pass."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, fail_on: FailOn) -> None:
         # The folder may be the node's, and shared by its pods.
         pod = "/".join(os.environ.get(name, "") for name in ("POD_NAMESPACE", "POD_NAME", "POD_UID"))
         self._path = folder and folder / f"{LATCH_START}{digest(pod)}{OUR_ENDING}"
         self._set_by: str | None = None
+        self._fail_on = fail_on
 
     def failure(self) -> Record | None:
         """The record of this pod's earlier failure."""
@@ -49,7 +50,7 @@ class Latch:
         return record
 
     def note(self, record: Record) -> None:
-        if not record.verdict.is_failure:
+        if not self._fail_on.fails(row.verdict for row in record.gpus):
             if self._path and record.run == self._set_by:
                 # The run has taken back its own checkpoint, as when every GPU gave the same wrong answer.
                 with contextlib.suppress(OSError):
@@ -101,6 +102,8 @@ def leave_message(records: Sequence[Record]) -> None:
 def _are_gone(record: Record) -> bool:
     """Whether a later pod of the same name, as in a StatefulSet, has been given other GPUs."""
     failed = {result.gpu.uuid for result in record.gpus if result.verdict.is_failure}
+    # With --fail-on warn, a warning is all that it may hold.
+    failed = failed or {result.gpu.uuid for result in record.gpus if result.verdict is Verdict.WARN}
     try:
         return None not in failed and not failed & {gpu.uuid for gpu in list_gpus(record.device)}
     except UsageError:

@@ -10,6 +10,7 @@ from importlib import metadata
 
 from gpuwb.devices.sensors import Sighting
 from gpuwb.model.cases import Backend
+from gpuwb.model.judging import with_early_stops
 from gpuwb.model.orders import Order
 from gpuwb.model.progress import Progress
 from gpuwb.model.recipes import recipe_from_data
@@ -71,7 +72,7 @@ def run_order(
 
     def record(rows: Sequence[GpuResult], origin: Origin) -> Record:
         versions = {"gpuwb": _own_version(), "python": platform.python_version(), **scoreboard.versions}
-        gpus = (*rows, *untested)
+        gpus = with_early_stops((*rows, *untested), order.case.iterations)
         return order.record(gpus, origin=origin, started=started, versions=versions, warnings=roster.warnings)
 
     failures_told: set[int] = set()
@@ -94,7 +95,18 @@ def run_order(
     timeout_s = order.case.timeout_s or recipe.default_timeout_s(order.device)
     meetings = Meetings(gpus, min(_MEETING_PATIENCE_S, timeout_s / 2), halt)
     node_gpus = max(len(sightings), order.inventory.count or 0)
-    track = Track(order.device, order.case, recipe, gpus, scoreboard, meetings, halt, news.put, node_gpus)
+    track = Track(
+        order.device,
+        order.case,
+        recipe,
+        gpus,
+        scoreboard,
+        meetings,
+        halt,
+        news.put,
+        node_gpus,
+        order.campaign or order.run,
+    )
     _drive(track, news, stop, tell)
     return record(scoreboard.rows(), Origin.RUNNER)
 

@@ -46,7 +46,8 @@ def main() -> None:
         before = monitor.counters()
         send(Started(before, device.versions))
         monitor.begin(request)
-        evidence = perform(Session(device, request.action, request.seconds, monitor.observe, assignment.peers))
+        session = Session(device, request.action, request.seconds, monitor.observe, assignment.peers, request.seed)
+        evidence = perform(session)
         seconds, after = monitor.elapsed_s(), monitor.counters()
         send(Finished(replace(evidence, before=before, after=after, link=monitor.link), seconds))
 
@@ -61,7 +62,7 @@ def _open(assignment: Assignment) -> tuple[Device, Callable[[], Sensors]]:
 
         # NVML starts by attaching to every GPU of the machine, which it can do while CuPy starts.
         sensors = ThreadPoolExecutor(1).submit(open_sensors, assignment.gpu)
-        return open_device(assignment.gpu, assignment.peers), sensors.result
+        return open_device(assignment.gpu, assignment.peers, assignment.figures), sensors.result
     if assignment.device is Backend.CPU:
         from gpuwb.devices.host import HostDevice
 

@@ -11,6 +11,7 @@ from gpuwb.stress.memory import run_memory
 from gpuwb.stress.pcie import run_pcie
 from gpuwb.stress.peer import run_peer
 from gpuwb.stress.session import Session
+from gpuwb.stress.units import run_units
 
 _ACTIONS: dict[Kind, Callable[[Session], Evidence]] = {
     Kind.GEMM: run_gemm,
@@ -19,6 +20,7 @@ _ACTIONS: dict[Kind, Callable[[Session], Evidence]] = {
     Kind.PCIE: run_pcie,
     Kind.PEER: run_peer,
     Kind.POWER: run_gemm,
+    Kind.UNITS: run_units,
 }
 
 

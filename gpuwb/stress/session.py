@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpuwb.devices.protocol import Device
 from gpuwb.model.actions import Action
+from gpuwb.model.names import digest
 from gpuwb.model.records import Gpu
 
 # The host reads one batch's results while the device works on the next.
@@ -43,6 +44,7 @@ class Session:
     # Called often, so that telemetry can be taken. It must not block.
     observe: Callable[[], None] = lambda: None
     peers: Sequence[Gpu] = ()
+    seed: int = 0
     _spans: list[_Span] = field(default_factory=list)
 
     @contextmanager
@@ -51,6 +53,10 @@ class Session:
         start = self.device.mark()
         yield
         self._spans.append(_Span(rate, work, start, self.device.mark()))
+
+    def seed_for(self, *purpose: object) -> int:
+        """64 bits, the same on every GPU of the campaign."""
+        return int(digest(repr((self.seed, *purpose)), 16), 16)
 
     def sustain(
         self,

@@ -1,6 +1,7 @@
 """The real runner, actions, CuPy, NVRTC and bindings, over a fake GPU and a fake NVML."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -25,13 +26,13 @@ def run(actions, **case):
 
 def test_a_sound_gpu_passes_every_action(machine, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    uuid = machine.add_nvidia(narrow_types=True, clock_reasons=0x4, corrected=812, uncorrected=2)
-    others = [brief("memory"), brief("bandwidth"), brief("pcie"), brief("power", size=64)]
+    uuid = machine.add_nvidia(clock_reasons=0x4, corrected=812)
+    others = [brief("units"), brief("memory"), brief("bandwidth"), brief("pcie"), brief("power", size=64)]
     pulses = {"kind": "power", "seconds": 0.4, "pulse_s": 0.1, "size": 64}
     record = run([*map(gemm, PRECISIONS), *others, pulses, brief("peer")])
 
     [row] = record.gpus
-    assert [(result.reason, result.verdict) for result in row.actions[:-1]] == [("", "pass")] * 12
+    assert [(result.reason, result.verdict) for result in row.actions[:-1]] == [("", "pass")] * 13
     assert row.actions[-1].verdict == "not_applicable"
     assert (row.gpu.uuid, row.gpu.pci, row.gpu.driver) == (uuid, "0000:1a:00.0", "580.65.06")
     assert not record.simulated
@@ -43,6 +44,7 @@ def test_a_sound_gpu_passes_every_action(machine, monkeypatch):
     assert measured(by_name["pcie"], "host_to_device_rate").value == 50
     assert measured(by_name["power"], "power_against_limit").value == 98.57
     assert by_name["power"].telemetry[0].slowdown == ("power_cap",)
+    assert measured(by_name["units"], "multiprocessors").value == 4
     assert len({process for _, process in machine.calls(0)}) == 1
 
 
@@ -202,28 +204,75 @@ def test_a_mig_slice_is_tested_for_answers_with_no_speed_limit(machine):
     assert row.actions[1].verdict == "not_applicable"
 
 
-def test_on_rocm_only_the_calls_that_its_gemm_survives_are_made(machine):
-    machine.add_amd()
-    [row] = run([*map(gemm, PRECISIONS), brief("memory"), brief("pcie"), brief("power", size=64)]).gpus
+def test_every_action_runs_on_rocm_with_each_architectures_fp8(machine):
+    for fault, architecture in ((None, "gfx942"), (None, "gfx950"), (None, "gfx90a"), ("no-algorithm", "gfx950")):
+        machine.add_amd(fault, architecture=architecture, files={"product_name": f"AMD Instinct {architecture}"})
+    rows = run([*map(gemm, PRECISIONS), brief("units"), brief("memory"), brief("pcie"), brief("power", size=64)]).gpus
 
-    assert row.reason == ""
-    ran = [result.action for result in row.actions if result.verdict == "pass"]
-    assert ran == ["gemm-fp64", "gemm-fp32", "gemm-fp16", "memory", "pcie", "power"]
-    assert (row.verdict, row.gpu.kfd_id) == ("pass", "35824")
-    assert "set_math_mode" not in dict(machine.calls(0))
-    assert measured(row.actions[-1], "power").value == 741
+    assert [(row.verdict, row.reason) for row in rows] == [("pass", "")] * 4
+    left_out = [[result.action for result in row.actions if result.verdict != "pass"] for row in rows]
+    assert left_out == [["gemm-tf32"]] * 2 + [["gemm-tf32", "gemm-fp8"]] * 2
+    by_name = {result.action: result for result in rows[0].actions}
+    assert by_name["gemm-bf16"].evidence.digest_key.endswith("rocBLAS 5.0.0.fake gfx942 4")
+    assert "hipBLASLt 100000" in by_name["gemm-fp8"].evidence.digest_key
+    assert (rows[0].gpu.kfd_id, measured(by_name["power"], "power").value) == ("35824", 741)
+
+
+def test_a_fault_that_needs_a_shape_a_range_or_a_seed_is_found(machine):
+    for fault in ("deep-sums", "tiny-operands", "rare-operand", None, None):
+        machine.add_nvidia(fault)
+    deep, tiny, rare, *sound = run([{**gemm("fp32"), "seconds": 1}]).gpus
+
+    assert verdicts([deep, tiny, rare, *sound]) == ["fail"] * 3 + ["pass"] * 2
+    assert "product 31 differs from the first product" in deep.reason
+    assert "product 32 has a known answer and 1 wrong element" in tiny.reason
+    assert "differ from those on which 2 like GPUs agree" in rare.reason
+    assert rare.actions[0].evidence.digest == sound[0].actions[0].evidence.digest, (
+        "the fixed inputs alone would pass it"
+    )
+
+
+@pytest.mark.parametrize(
+    ("sms", "model", "sides"), [(40, "", [2048, 2048, 4096]), (78, "NVIDIA H20", [2048, 4096, 8192])]
+)
+def test_matrices_are_sized_to_the_gpu(machine, sms, model, sides):
+    uuid = machine.add_nvidia(sms=sms)
+    script = f"""
+from tests.node.fakes.gpu import install; install()
+from gpuwb.devices.cuda import open_device
+from gpuwb.model.actions import Precision
+from gpuwb.model.limits import figures_of
+from gpuwb.model.records import Gpu
+device = open_device(Gpu(uuid="{uuid}"), (), figures_of("{model}"))
+print([device.matrix_side(Precision(name), None) for name in ("fp64", "fp32", "fp16")])
+"""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": uuid}
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment)) == sides
+
+
+def benchmark(*options):
+    script = Path(__file__).parents[2] / "benchmarks/gpu.py"
+    command = [sys.executable, script, "--seconds", "0.01", "--size", "64", *options]
+    ended = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    report = json.loads(ended.stdout)
+    assert ended.returncode == bool(report["missed"])
+    # The fake is no measure of time.
+    return report | {"missed": set(report["missed"]) - {"quick_s"}}
 
 
 def test_the_gpu_benchmark_runs_every_action_beside_its_baseline(machine):
     """On the fake's clock, so the ratios say only that both sides count the same work."""
-    machine.add_nvidia("hurried", capability=75)
-    machine.add_nvidia("hurried", capability=75)
-    script = Path(__file__).parents[2] / "benchmarks/gpu.py"
-    options = ["--seconds", "0.01", "--size", "64", "--peer", "1"]
-    report = json.loads(subprocess.run([sys.executable, script, *options], stdout=subprocess.PIPE, check=False).stdout)
+    machine.add_nvidia("hurried")
+    machine.add_nvidia("hurried")
+    report = benchmark("--peer", "1")
 
     copies = dict.fromkeys(("copy_rate", "device_to_host_rate", "host_to_device_rate", "peer_rate"), 1)
     assert {name: report["ratios"][name] for name in copies} == copies
-    assert all(0.9 < report["ratios"][f"{precision}_rate"] < 1 for precision in ("fp64", "fp32", "fp16", "int8"))
-    assert set(report["missed"]) <= {"quick_s"}
-    assert set(report["verdicts"]) >= {"memory", "bandwidth", "pcie", "peer", "power", "power-pulses", "gemm-fp8"}
+    assert all(0.9 < report["ratios"][f"{precision}_rate"] < 1 for precision in PRECISIONS)
+    assert not report["missed"]
+    assert set(report["verdicts"]) >= {"quick", "memory", "bandwidth", "pcie", "peer", "power-pulses", "units"}
+
+
+def test_a_missing_ratio_or_a_warning_is_a_miss_and_a_type_that_the_gpu_lacks_is_none(machine):
+    machine.add_amd("no-algorithm", files={"current_link_width": 4})
+    assert benchmark()["missed"] == {"fp8_rate", "gemm-fp8", "pcie"}

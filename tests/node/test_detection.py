@@ -1,6 +1,7 @@
 """Every simulated fault is found by the real actions, on the right GPU."""
 
-import msgspec
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,19 +9,19 @@ from benchmarks.detection import EXPECTED, repeats_agree, run_machine
 from gpuwb.devices.host import HostDevice
 from gpuwb.devices.sim import SimulatedDevice
 from gpuwb.devices.sim_card import SimulatedCard
+from gpuwb.devices.sim_machine import sighting_of
 from gpuwb.model.actions import Action, Kind, Precision
-from gpuwb.model.cases import Backend
 from gpuwb.model.judging import judge_step
 from gpuwb.model.limits import figures_of, model_names
 from gpuwb.model.recipes import load_recipe
 from gpuwb.model.records import ActionResult, Cause
-from gpuwb.model.simulated import SIMULATED_GPUS_VARIABLE, Fault, simulated_gpu
+from gpuwb.model.simulated import Fault, simulated_gpu, why_impossible
 from gpuwb.model.telemetry import summarise
-from gpuwb.model.verdicts import Verdict
-from gpuwb.runner.run import list_gpus, run_order
+from gpuwb.model.verdicts import Verdict, worst
+from gpuwb.runner.run import run_order
 from gpuwb.stress.perform import perform
 from gpuwb.stress.session import Session
-from tests.node.orders import H100, measured, order_for, verdicts
+from tests.node.orders import H100, brief, measured, order_for, verdicts
 
 CAUSES = {
     Fault.STUCK_BIT: ("gemm-fp64: 1 wrong word", "bad bit", Cause.WRONG_ANSWER),
@@ -33,12 +34,23 @@ CAUSES = {
     Fault.OVERHEATS: ("gemm-fp64: ", "slowdown", None),
     Fault.NARROW_LINK: ("pcie: ", "lanes", None),
     Fault.CRASH: ("gemm-fp64: ", "signal 9", None),
+    Fault.VERY_SLOW: ("gemm-fp64: ", "below the limit", Cause.OTHER),
+    Fault.POWER_CAPPED: ("gemm-fp64: ", "under a power cap of", Cause.OTHER),
+    Fault.LINK_DOWN: ("gemm-fp64: ", " down: ", Cause.OTHER),
+    Fault.ECC_STANDING: ("gemm-fp64: ", "from before the test", Cause.OTHER),
+    Fault.RESET_NEEDED: ("gemm-fp64: ", "asks for a GPU reset", Cause.OTHER),
+    Fault.GSP_TIMEOUT: ("gemm-fp64: ", "XID 119", Cause.OTHER),
+    Fault.ECC_OFF: ("gemm-fp64: ", "ECC is off", None),
+    Fault.BAD_SM: ("units: ", "special functions, softmax and normalisation, on SM ", Cause.WRONG_ANSWER),
+    Fault.SMALL_VALUES: ("gemm-fp32: ", "known answer", Cause.WRONG_ANSWER),
+    Fault.RANDOM_ONLY: ("gemm-fp64: ", "random products differ", Cause.WRONG_ANSWER),
 }
 
 
 @pytest.mark.parametrize(("seed", "model"), [(1, H100), (2, "Tesla T4"), (3, "AMD Instinct MI300X")])
 def test_acceptance_gives_each_fault_its_verdict_and_passes_the_sound(seed, model):
-    outcomes = run_machine(seed, model, [*CAUSES, None, None])
+    faults = [fault for fault in CAUSES if not why_impossible(fault, model, figures_of(model), 8)]
+    outcomes = run_machine(seed, model, [*faults, None, None])
     assert [str(row.verdict) for _, row in outcomes] == [EXPECTED[fault] for fault, _ in outcomes]
     for fault, row in outcomes:
         action, words, cause = CAUSES.get(fault, ("", "", None))
@@ -91,25 +103,48 @@ def test_a_slow_gpu_is_noticed_with_no_like_gpu_beside_it(simulate):
     simulate(Fault.SLOW)
     [row] = run_order(order_for("acceptance")).gpus
     assert row.verdict == "warn"
-    assert row.reason.startswith("bandwidth: memory bandwidth is")
+    assert [result.action for result in row.actions if result.reason][:3] == ["gemm-fp16", "gemm-bf16", "bandwidth"]
 
 
-@pytest.mark.parametrize("kind", [Kind.BANDWIDTH, Kind.PCIE, Kind.POWER])
-def test_a_sound_gpu_of_every_model_is_within_its_limits(monkeypatch, kind):
-    gpus = [simulated_gpu("node", index, model) for index, model in enumerate(model_names())]
-    monkeypatch.setenv(SIMULATED_GPUS_VARIABLE, msgspec.json.encode(gpus).decode())
-    action = Action(kind=kind, seconds=20)
+@pytest.mark.parametrize(("fault", "verdict"), [(Fault.SLOW, "warn"), (Fault.VERY_SLOW, "fail")])
+def test_a_node_whose_gpus_are_all_slow_does_not_pass(simulate, fault, verdict):
+    simulate(*[fault] * 4)
+    assert verdicts(run_order(order_for("gst_single")).gpus) == [verdict] * 4
 
-    def reason_and_verdict(simulated, gpu):
-        card, samples = SimulatedCard(simulated, figures_of(gpu.model), gpu.power_limit_w), []
-        session = Session(SimulatedDevice(simulated, card), action, 20, lambda: samples.append(card.sample(0)))
-        evidence = perform(session)
-        evidence = replace(evidence, values=evidence.values | summarise(samples), link=card.link())
-        unjudged = ActionResult(action=action.name, iteration=1, verdict=Verdict.ERROR, evidence=evidence)
-        [result] = judge_step(action, [(gpu, unjudged)], ())
-        return result.reason, result.verdict
 
-    assert list(map(reason_and_verdict, gpus, list_gpus(Backend.SIM))) == [("", "pass")] * len(gpus)
+def test_a_power_cap_passes_only_where_the_recipe_declares_it(simulate):
+    simulate(Fault.POWER_CAPPED, Fault.POWER_CAPPED, None)
+    actions = load_recipe("acceptance").to_data()["actions"]
+    for least, expected in ((200, ["pass"] * 3), (500, ["fail", "fail", "pass"])):
+        rows = run_order(order_for(actions, limits=[{"measurement": "power_limit", "warn_below": least}])).gpus
+        assert verdicts(rows) == expected
+    assert "under a power cap of 210 W (the default limit is 700 W)" in rows[0].reason
+
+
+@pytest.mark.parametrize("faults", [[Fault.LINK_DOWN], [Fault.LINK_DOWN, None], [Fault.LINK_DOWN] * 3 + [None]])
+def test_links_that_are_down_fail_their_own_gpu_and_no_neighbour(simulate, faults):
+    simulate(*faults)
+    rows = run_order(order_for([brief("bandwidth"), brief("peer")])).gpus
+    assert verdicts(rows) == ["fail" if fault else "pass" for fault in faults]
+    assert re.search(r"NVLinks? [\d, ]+ (is|are) down: 1\d of 18 NVLinks are up", rows[0].reason)
+
+
+def test_every_model_passes_when_sound_and_fails_alone_at_a_quarter_of_its_speed():
+    for model in model_names():
+        for fault, expected in ((None, Verdict.PASS), (Fault.VERY_SLOW, Verdict.FAIL)):
+            actions = [Action(kind=Kind.POWER, seconds=20), Action(kind=Kind.BANDWIDTH, seconds=20)]
+            actions += [] if fault else [Action(kind=Kind.PCIE, seconds=20)]
+            results = [judged_alone(simulated_gpu("node", 0, model, fault), action) for action in actions]
+            assert worst(result.verdict for result in results) is expected, (model, [one.reason for one in results])
+
+
+def judged_alone(simulated, action):
+    gpu = sighting_of(simulated).gpu
+    card, samples = SimulatedCard(simulated, figures_of(gpu.model), gpu.power_limit_w), []
+    evidence = perform(Session(SimulatedDevice(simulated, card), action, 20, lambda: samples.append(card.sample(0))))
+    evidence = replace(evidence, values=evidence.values | summarise(samples), link=card.link())
+    unjudged = ActionResult(action=action.name, iteration=1, verdict=Verdict.ERROR, evidence=evidence)
+    return judge_step(action, [(gpu, unjudged)], ())[0]
 
 
 def test_an_unknown_model_is_tested_for_answers_and_says_that_no_speed_limit_applies(simulate):

@@ -1,5 +1,6 @@
 """Finding GPUs and reading their sensors: the real NVML binding over a fake library, and AMD's sysfs."""
 
+import struct
 import subprocess
 import sys
 
@@ -55,6 +56,72 @@ def test_one_failing_query_leaves_the_rest_read(machine):
     assert link == Link(generation=5, width=16, max_generation=5, max_width=16)
     assert (other_sample.temperature_c, other_sample.slowdown) == (None, ("power_cap", "hardware_thermal"))
     assert other_counters.nvlink_errors == 2**40 + 1
+
+
+def test_power_limits_links_and_flags_are_read_from_nvml(machine):
+    # Active, asleep, inactive, and with its traffic disabled.
+    states = {f"field_165_{link}": state for link, state in enumerate((1, 2, 0, 3))}
+    machine.add_nvidia(**states, power_limit_mw=200_000, field_230_0=1, sram_threshold_exceeded=1, ecc=0)
+    machine.add_nvidia(link_0=1, link_1=0, field_230_0=0, sram_threshold_exceeded=0, ecc=0, default_ecc=0)
+    machine.add_nvidia(default_power_limit_mw=None, ecc=None)
+    bad, old, bare = survey(Backend.CUDA)
+
+    def flags(seen):
+        names = ("nvlinks_up", "nvlinks_down", "recovery_action", "sram_threshold_exceeded", "ecc_off")
+        return [getattr(seen.counters, name) for name in names]
+
+    assert (bad.gpu.power_limit_w, bad.gpu.default_power_limit_w, bare.gpu.default_power_limit_w) == (200, 700, None)
+    assert flags(bad) == [2, (2, 3), 1, True, True]
+    assert flags(old) == [1, (1,), 0, False, False]
+    assert flags(bare) == [None, (), None, False, False]
+
+
+def test_the_narrowest_hop_above_a_cards_switch_is_read(machine):
+    machine.add_nvidia()
+    folder = machine.folder / "sys/devices/pci0000:00"
+    for port, speed, width in (("root", 16, 8), ("up", 16, 8), ("down", 32, 16), ("gpu", 32, 16)):
+        write_files(
+            folder := folder / port, {"current_link_speed": f"{speed}.0 GT/s PCIe", "current_link_width": width}
+        )
+    (machine.folder / "sys/bus/pci/devices").mkdir(parents=True)
+    (machine.folder / "sys/bus/pci/devices/0000:1a:00.0").symlink_to(folder)
+    [(_, _, link)] = readings()
+    assert (link.generation, link.width, link.uplink_generation, link.uplink_width) == (5, 16, 4, 8)
+
+
+def gpu_metrics(revision, ticks, links):
+    """Field by field, as kgd_pp_interface.h declares them, with the compiler's own padding."""
+    if revision == 9:
+        attributes = [(0, "H", [70]), *((9 + n, "I", [count]) for n, count in enumerate(ticks)), (31, "H", links)]
+        listed = (
+            struct.pack(f"<Q{len(values)}{kind}", "BbHhI".index(kind) << 20 | key << 10 | len(values), *values)
+            for key, kind, values in attributes
+        )
+        return struct.pack("<HBBi", 0, 1, 9, len(attributes)) + b"".join(listed)
+    clocks = [0] * (2 if revision == 6 else 3)
+    head = struct.pack(f"@HBB6H{len(clocks)}Q6I", 0, 1, revision, *[70] * 6, *clocks, *ticks)
+    return head + struct.pack("@I4H2I5Q2I16Q8H", *[0] * 30, *links)
+
+
+@pytest.mark.parametrize(("revision", "up", "down"), [(6, None, ()), (7, 6, (3,)), (8, 6, (3,)), (9, 6, (3,))])
+def test_amds_throttling_and_links_are_read_from_each_version_of_its_table(machine, revision, up, down):
+    table = gpu_metrics(revision, [1000, 1, 900, 2, 3, 2**32 - 1], [2, 1, 1, 0, 1, 1, 1, 1])
+    for content in (table, table[:30], table[:3] + b"\x63" + table[4:]):
+        machine.add_amd(files={"gpu_metrics": content})
+    whole, *unread = (seen.counters for seen in amd.find_gpus())
+    assert whole.throttle_ticks == {"all": 1000, "prochot": 1, "socket_thm": 2, "vr_thm": 3}
+    assert (whole.nvlinks_up, whole.nvlinks_down) == (up, down)
+    assert [(one.throttle_ticks, one.nvlinks_up) for one in unread] == [({}, None)] * 2
+
+
+def test_an_amd_virtual_function_is_known_by_its_pci_id_and_its_cap_and_ecc_are_read(machine):
+    changes = {"hwmon/hwmon4/power1_cap": 300_000_000, "ras/features": "feature mask: 0x3fffe"}
+    machine.add_amd(files=changes | {"product_name": None, "device": "0x74b5"})
+    machine.add_amd()
+    capped, sound = amd.find_gpus()
+    assert bounds_for("bf16_rate", capped.gpu).fail_below == 196.05
+    assert (capped.gpu.power_limit_w, capped.gpu.default_power_limit_w) == (300, 750)
+    assert (capped.counters.ecc_off, sound.counters.ecc_off) == (True, False)
 
 
 def test_a_lost_a_busy_and_an_unopenable_gpu_each_get_their_row_and_no_worker(machine):

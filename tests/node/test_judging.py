@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuwb.model.actions import Action, Kind, Precision
 from gpuwb.model.cases import Case
 from gpuwb.model.judging import conclude, judge_again, judge_step
-from gpuwb.model.limits import SiteLimit
+from gpuwb.model.limits import SiteLimit, figures_of
 from gpuwb.model.recipes import Recipe, load_recipe
 from gpuwb.model.records import ActionResult, Cause, Counters, Evidence, Gpu, Link, PeerCopy, Sample, Trouble
 from gpuwb.model.telemetry import summarise
@@ -21,11 +21,13 @@ from tests.node.orders import H100, measured, order_for, verdicts
 
 GEMM = Action(kind=Kind.GEMM, precision=Precision.FP16, seconds=20)
 MEMORY, PCIE, PEER, POWER = (Action(kind=kind, seconds=20) for kind in (Kind.MEMORY, Kind.PCIE, Kind.PEER, Kind.POWER))
+V100 = "Tesla V100-SXM2-32GB"
 SOUND = Evidence(rounds=48, values={"fp16_rate": 650}, digest="a", digest_key="key")
 
 
-def judge(action, *evidence, model=H100, limits=()):
-    gpus = [Gpu(uuid=f"GPU-{index}", index=index, model=model, power_limit_w=700) for index in range(len(evidence))]
+def judge(action, *evidence, model=H100, limits=(), **identity):
+    identity = {"model": model, "power_limit_w": figures_of(model).get("power_w")} | identity
+    gpus = [Gpu(**{"uuid": f"GPU-{index}", "index": index} | identity) for index in range(len(evidence))]
     results = [ActionResult(action=action.name, iteration=1, verdict=Verdict.PASS, evidence=one) for one in evidence]
     return judge_step(action, list(zip(gpus, results, strict=True)), limits)
 
@@ -50,7 +52,29 @@ def linked(generation, width, max_generation, gb_s):
         (GEMM, replace(SOUND, rounds=0), "error", "no round finished"),
         (GEMM, replace(SOUND, values={}), "error", "no rate"),
         (GEMM, having(fp16_rate=math.nan), "error", "no rate"),
-        (GEMM, having(fp16_rate=100), "fail", "100 TFLOPS, below the limit of 148"),
+        (GEMM, having(fp16_rate=100), "fail", "100 TFLOPS, below the limit of 346"),
+        (GEMM, having(fp16_rate=500), "warn", "500 TFLOPS, below the limit of 544"),
+        (GEMM, counted({"uncorrectable_errors": 7}, {"uncorrectable_errors": 7}), "fail", "7 uncorrectable ECC errors"),
+        (GEMM, counted({"ecc_off": True}, {"ecc_off": True}), "warn", "ECC is off"),
+        (GEMM, counted({}, {"recovery_action": 2}), "fail", "asks for a reboot"),
+        (GEMM, counted({"sram_threshold_exceeded": True}, {}), "fail", "SRAM"),
+        (GEMM, counted({}, {"xids": (154,), "recovery_action": 0}), "warn", "no recovery action"),
+        (GEMM, counted({}, {"xids": (154,)}), "fail", "XID 154"),
+        (
+            GEMM,
+            counted({"nvlinks_up": 18}, {"nvlinks_up": 16, "nvlinks_down": (3, 7)}),
+            "fail",
+            "NVLinks 3, 7 are down",
+        ),
+        (GEMM, replace(counted({}, {"nvlinks_up": 0}), node_gpus=8), "fail", "0 of 18 NVLinks are up"),
+        (
+            GEMM,
+            counted(
+                {"throttle_ticks": {"all": 2**32 - 50, "vr_thm": 7}}, {"throttle_ticks": {"all": 50, "vr_thm": 47}}
+            ),
+            "warn",
+            "slowdown is 40%",
+        ),
         (GEMM, having(fp16_rate_first=700, fp16_rate_last=400), "warn", "at the end against the start"),
         (MEMORY, having(memory_rate=2000, memory_covered=94, memory_free=99), "error", "only 94.0% of free memory"),
         (MEMORY, having(memory_rate=2000, memory_covered=97, memory_free=9), "error", "only 9.0% of its memory"),
@@ -87,7 +111,11 @@ def test_these_never_pass_and_say_why_and_what_next(action, evidence, verdict, w
 
 
 CAPPED = summarise([Sample(second, 70, 700, 1400, ("power_cap",)) for second in range(20)])
-LIFETIME = {"uncorrectable_errors": 9, "corrected_errors": 10**7, "retired_pages": 12, "remapped_rows": 3}
+UNLINKED = counted({}, {"nvlinks_up": 0, "nvlinks_down": tuple(range(18))})
+BEHIND_A_SWITCH = replace(
+    linked(5, 16, 5, 13.5), link=replace(linked(5, 16, 5, 13.5).link, uplink_generation=4, uplink_width=8)
+)
+LIFETIME = {"corrected_errors": 10**7, "retired_pages": 12, "remapped_rows": 3}
 
 
 @pytest.mark.parametrize(
@@ -97,6 +125,10 @@ LIFETIME = {"uncorrectable_errors": 9, "corrected_errors": 10**7, "retired_pages
         pytest.param(PCIE, "Tesla T4", linked(3, 8, 3, 6.2), id="x8 on a T4"),
         pytest.param(PCIE, "NVIDIA A10G", linked(4, 8, 4, 13), id="x8 on an A10G"),
         pytest.param(PCIE, H100, linked(4, 16, 4, 25), id="a Gen5 card in a Gen4 slot"),
+        pytest.param(PCIE, H100, BEHIND_A_SWITCH, id="AWS p5's narrow uplink"),
+        pytest.param(GEMM, "NVIDIA H100 PCIe", replace(UNLINKED, node_gpus=4), id="an unbridged PCIe card"),
+        pytest.param(GEMM, H100, replace(UNLINKED, node_gpus=1), id="one GPU of a baseboard in a virtual machine"),
+        pytest.param(GEMM, V100, replace(counted({}, {"nvlinks_up": 4}), node_gpus=4), id="half of a cube mesh"),
         pytest.param(POWER, H100, having(**CAPPED), id="power capping"),
         pytest.param(GEMM, H100, counted({}, {"unread": {"all": "Not Supported"}}), id="no ECC or remap data"),
         pytest.param(GEMM, H100, counted(LIFETIME, LIFETIME), id="old errors"),
@@ -106,6 +138,41 @@ LIFETIME = {"uncorrectable_errors": 9, "corrected_errors": 10**7, "retired_pages
 def test_these_are_no_alarm(action, model, evidence):
     [result] = judge(action, evidence, model=model)
     assert (result.reason, result.verdict) == ("", "pass")
+
+
+@pytest.mark.parametrize("xid", [46, 54, 62, 74, 110, 119, 120, 136, 143, 151, 155, 158, 167, 169, 171, 172])
+def test_an_xid_that_makes_a_gpu_unhealthy_fails_its_test(xid):
+    assert verdicts(judge(GEMM, counted({}, {"xids": (xid,)}))) == ["fail"]
+
+
+def test_a_slice_is_not_judged_by_its_cards_links():
+    assert verdicts(judge(GEMM, replace(UNLINKED, node_gpus=56), uuid="MIG-0", power_limit_w=None)) == ["pass"]
+
+
+def test_a_bridged_card_with_fewer_links_than_its_like_warns():
+    cards = [replace(counted({}, {"nvlinks_up": up}), node_gpus=3) for up in (12, 8, 0)]
+    assert verdicts(judge(GEMM, *cards, model="NVIDIA H100 NVL")) == ["pass", "warn", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "limits", "verdict"),
+    [
+        (650, [], "warn"),
+        (170, [], "fail"),
+        (170, [SiteLimit(measurement="power_limit", warn_below=200)], "pass"),
+        (170, [SiteLimit(measurement="power_limit", warn_below=300)], "fail"),
+        (40, [SiteLimit(measurement="power_limit", warn_below=200)], "fail"),
+    ],
+)
+def test_a_power_cap_excuses_only_what_the_recipe_declares_and_the_cap_explains(rate, limits, verdict):
+    [result] = judge(GEMM, having(fp16_rate=rate), power_limit_w=200, limits=limits)
+    assert result.verdict == verdict
+    assert ("power cap of 200 W" in result.reason) == (rate != 40 and verdict != "pass")
+
+
+def test_a_slow_majority_is_held_against_the_fastest():
+    results = judge(GEMM, *(having(fp16_rate=rate) for rate in (650, 170, 170, 170)), model="NVIDIA Z900")
+    assert verdicts(results) == ["pass", "fail", "fail", "fail"]
 
 
 def test_a_warning_does_not_turn_an_action_that_never_ran_into_a_success():
@@ -161,13 +228,17 @@ def test_random_products_are_compared_among_like_gpus():
     odd = replace(SOUND, digest="b")
     assert verdicts(judge(GEMM, SOUND, odd, SOUND)) == ["pass", "fail", "pass"]
     assert verdicts(judge(GEMM, SOUND, odd)) == ["error"] * 2
+    assert verdicts(judge(GEMM, SOUND, odd, SOUND, odd, SOUND)) == ["pass", "error", "pass", "error", "pass"]
+    seeded = [replace(SOUND, digests=tuple(digests)) for digests in ("xy", "xyz", "xqz", "x")]
+    assert verdicts(judge(GEMM, *seeded)) == ["pass", "pass", "fail", "pass"]
     assert verdicts(judge(GEMM, SOUND, replace(SOUND, digest=""))) == ["pass", "error"]
     assert verdicts(judge(GEMM, SOUND, replace(odd, digest_key="another library"))) == ["pass"] * 2
 
 
-def peer_matrix(count, rate=lambda pair: 370, wrong=lambda pair: 0):
+def peer_matrix(count, rate=lambda pair: 370, wrong=lambda pair: 0, direct=lambda pair: True):
     def cell(pair, other):
-        return PeerCopy(uuid=f"GPU-{other}", index=other, direct=True, gb_s=rate(pair), wrong_words=int(wrong(pair)))
+        found = {"direct": direct(pair), "gb_s": rate(pair), "wrong_words": int(wrong(pair))}
+        return PeerCopy(uuid=f"GPU-{other}", index=other, **found)
 
     rows = [[cell({one, other}, other) for other in range(count) if other != one] for one in range(count)]
     return [Evidence(rounds=9, peers=tuple(row)) for row in rows]
@@ -184,6 +255,17 @@ def peer_matrix(count, rate=lambda pair: 370, wrong=lambda pair: 0):
         ("NVIDIA A100-SXM4-80GB", peer_matrix(4, rate=lambda pair: 90), "pass pass pass pass"),
         ("NVIDIA A100-SXM4-80GB", peer_matrix(4, rate=lambda pair: 20), "warn warn warn warn"),
         ("NVIDIA A100-SXM4-80GB", peer_matrix(8, rate=lambda pair: 90), "warn " * 8),
+        (H100, peer_matrix(8, rate=lambda pair: 255 if 1 in pair else 370), "pass warn " + "pass " * 6),
+        (H100, peer_matrix(4, direct=lambda pair: 3 not in pair), "pass pass pass fail"),
+        *[(model, peer_matrix(4, lambda _: 25, direct=lambda _: False), "fail " * 4) for model in ("B200", V100)],
+        (
+            V100,
+            peer_matrix(
+                8, lambda _: 45, direct=lambda pair: len({one // 4 for one in pair}) == 1 or max(pair) - min(pair) == 4
+            ),
+            "pass " * 8,
+        ),
+        ("NVIDIA H100 NVL", peer_matrix(4, lambda _: 25, direct=lambda _: False), "pass " * 4),
         ("NVIDIA L4", peer_matrix(4, rate=lambda pair: 5 if 1 in pair else 20), "pass warn pass pass"),
         ("NVIDIA A100 80GB PCIe", peer_matrix(4, rate=lambda pair: 20), "pass pass pass pass"),
         (
@@ -217,7 +299,8 @@ def test_a_stored_run_is_judged_again_from_its_evidence(simulate):
     assert judge_again(record) == record
     thinned = [replace(row, actions=tuple(replace(one, evidence=None) for one in row.actions)) for row in record.gpus]
     assert verdicts(judge_again(replace(record, gpus=tuple(thinned))).gpus) == ["pass", "fail", "warn"]
-    lenient = replace(load_recipe("quick"), limits=(SiteLimit(measurement="rate_against_like_gpus", warn_below=50),))
+    lifted = (SiteLimit(measurement="rate_against_like_gpus", warn_below=50), SiteLimit(measurement="fp16_rate"))
+    lenient = replace(load_recipe("quick"), limits=lifted)
     assert verdicts(judge_again(record, lenient).gpus) == ["pass", "fail", "pass"]
 
 

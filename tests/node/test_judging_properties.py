@@ -29,6 +29,7 @@ NEEDED = {
     Kind.BANDWIDTH: {"copy_rate": 2600},
     Kind.PCIE: {"host_to_device_rate": 52, "device_to_host_rate": 52},
     Kind.PEER: {},
+    Kind.UNITS: {},
     Kind.POWER: {"fp16_rate": 650, "power": 690},
 }
 COUNTS = ("uncorrectable_errors", "corrected_errors", "retired_pages", "remapped_rows", "pcie_replays", "nvlink_errors")
@@ -54,7 +55,7 @@ def sound(action, count):
     ends = {name + end: rate for name, rate in needed.items() for end in ("_first", "_last") if "_rate" in name}
     shared = Evidence(
         rounds=48,
-        digest="agreed" if "fp16_rate" in needed else "",
+        digest="agreed" if "fp16_rate" in needed or action.kind is Kind.UNITS else "",
         values=needed | ends | {"temperature": 70, "time_slowed": 0},
         link=Link(generation=5, width=16, max_generation=5, max_width=16),
         before=QUIET,
@@ -119,11 +120,12 @@ def changes_for_the_worse(evidence, share, more):
     reports = [{name: getattr(after, name) + more} for name in COUNTS]
     reports += [{"xids": (*after.xids, xid)} for xid in (13, 48)]
     reports += [{"repair_pending": True}, {"remap_failed": True}, {"stalled": True}, {"lost": "gone"}]
+    reports += [{"ecc_off": True}, {"recovery_action": 1}, {"sram_threshold_exceeded": True}, {"nvlinks_up": 17}]
     answers = [{"wrong": evidence.wrong + more, "wrong_digest": "its own"}] if evidence.rounds else []
     answers += [{"digest": "its own"}] * bool(evidence.digest)
     links = [{"link": replace(link, width=4)}, {"link": replace(link, generation=3)}] if link else []
     for place, cell in enumerate(evidence.peers):
-        for change in ({"wrong_words": cell.wrong_words + more}, {"gb_s": cell.gb_s * share}):
+        for change in ({"wrong_words": cell.wrong_words + more}, {"gb_s": cell.gb_s * share}, {"direct": False}):
             links.append({"peers": with_cell(evidence, place, **change).peers})
     return [readings, [{"after": replace(after, **report)} for report in reports], answers, links]
 

@@ -1,15 +1,21 @@
-"""The CUDA source itself: compiled by NVRTC, and executed under g++ against the NumPy back end."""
+"""The CUDA source itself: compiled by NVRTC and hipRTC, and executed under g++ against the NumPy back end."""
 
 import ctypes
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
+import platformdirs
 import pytest
 
-from gpuwb.devices.formats import FORMATS
+from gpuwb.devices.formats import FNUZ_FORMATS, FORMATS
 from gpuwb.devices.host import HostDevice
 from gpuwb.devices.protocol import ALL_ONES, DIGEST_LANES, DIGEST_WORDS, TALLY_WORDS, Buffer, Pattern, Shape
 from gpuwb.model.actions import Precision
+from gpuwb.sandbox.programs import install_once
+from gpuwb.stress.known_answers import exact_rows
 from tests.node.fakes.build import KERNELS
 from tests.node.fakes.gpu import DATA_TYPES, GEMM_EX
 
@@ -38,10 +44,10 @@ def buffer(array):
     return Buffer(array, array.nbytes)
 
 
-def compile_with_nvrtc(architecture):
+def compile_with_nvrtc(source, architecture):
     from cuda.bindings import nvrtc
 
-    _, program = nvrtc.nvrtcCreateProgram((KERNELS / "stress.cu").read_bytes(), b"stress.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram((KERNELS / source).read_bytes(), source.encode(), 0, [], [])
     [status] = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch=sm_{architecture}".encode()])
     log, ptx = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1], b" " * nvrtc.nvrtcGetPTXSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)
@@ -54,11 +60,59 @@ def compile_with_nvrtc(architecture):
 @pytest.mark.usefixtures("fakes")
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
 def test_every_kernel_compiles_cleanly_to_wide_loads_and_stores(architecture):
-    kernels = compile_with_nvrtc(architecture)
+    kernels = compile_with_nvrtc("stress.cu", architecture)
     wide = r"\.global(\.nc)?\.(v2\.[ub]64|v4\.[ub]32)"
     assert {name for name, ptx in kernels.items() if re.search(f"ld{wide}", ptx)} == {"verify", "digest", "compare"}
     assert {name for name, ptx in kernels.items() if re.search(f"st{wide}", ptx)} >= {"fill", "verify"}
     assert not [name for name, ptx in kernels.items() if ".local" in ptx]
+    before_a_store = kernels["verify"][: re.search(f"st{wide}", kernels["verify"]).start()]
+    assert len(re.findall(f"ld{wide}", before_a_store)) >= 4
+
+
+@pytest.mark.usefixtures("fakes")
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_the_units_kernel_compiles_to_the_instructions_that_it_is_to_test(architecture):
+    [ptx] = compile_with_nvrtc("units.cu", architecture).values()
+    special = [f"{name}.approx" for name in ("ex2", "lg2", "sin", "rcp", "rsqrt")]
+    atomics = [f"{space}.{name}" for space in ("shared", "global") for name in ("add", "max", "exch")]
+    others = ["fma.rn.f32", "fma.rn.f64", "ld.volatile.shared", "shfl.sync", "vote.sync.ballot", "%smid"]
+    assert not [name for name in (*special, *atomics, *others) if name not in ptx]
+    assert (ptx.count("%smid"), ".local" in ptx) == (2, False)
+
+
+_COMPILE_WITH_HIPRTC = """
+import ctypes, pathlib, sys
+library, source, architecture = ctypes.CDLL(sys.argv[1]), pathlib.Path(sys.argv[2]), sys.argv[3]
+program, size = ctypes.c_void_p(), ctypes.c_size_t()
+library.hiprtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+status = library.hiprtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(f"--offload-arch={architecture}".encode()))
+what = "ProgramLog" if status else "Code"
+getattr(library, f"hiprtcGet{what}Size")(program, ctypes.byref(size))
+made = ctypes.create_string_buffer(size.value)
+getattr(library, f"hiprtcGet{what}")(program, made)
+sys.stdout.buffer.write(made.raw)
+"""
+
+
+@pytest.fixture(scope="module")
+def hiprtc():
+    prefix = platformdirs.user_cache_path("gpuwb") / "hiprtc"
+    try:
+        install_once(prefix, (), ("hip-runtime-amd ==6.3.3",), "hipRTC (450 MB)")
+    except Exception as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs hipRTC: {error}")
+    return prefix / "lib/libhiprtc.so"
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx90a", "gfx1100"])
+@pytest.mark.parametrize("source", sorted(KERNELS.glob("*.cu")), ids=lambda path: path.name)
+def test_every_kernel_compiles_for_amd(hiprtc, source, architecture):
+    made = subprocess.check_output([sys.executable, "-c", _COMPILE_WITH_HIPRTC, hiprtc, source, architecture])
+    assert made.startswith(b"\x7fELF"), made.decode(errors="replace")
+    kernels = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(\w+\)\s)?(\w+)\(', source.read_text())
+    assert kernels
+    assert not [name for name in kernels if f"{name}.kd".encode() not in made]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.shape.name)
@@ -146,11 +200,23 @@ def test_compare_names_the_element_and_forgives_only_the_sign_of_a_zero(launch, 
 @pytest.mark.parametrize("precision", [precision for precision in Precision if precision is not Precision.INT8])
 def test_random_operands_are_of_both_signs_between_an_eighth_and_two(precision):
     element, operand = FORMATS[precision].operand, words()
-    HOST.fill(buffer(operand), Pattern(Shape.RANDOM, 1, *element.random_masks))
+    HOST.fill(buffer(operand), Pattern(Shape.RANDOM, 1, *element.random_masks()))
     numbers = element.decode(operand)
     assert 0.125 <= abs(numbers).min() < 0.13
     assert 1.8 < abs(numbers).max() < 2
     assert 0.48 < (numbers < 0).mean() < 0.52
+
+
+@pytest.mark.parametrize("layout", [*FORMATS.values(), FNUZ_FORMATS[Precision.FP8]])
+def test_every_band_holds_its_random_operands_and_its_known_answers_exactly(layout):
+    left, right = (rows.astype(np.float64) for rows in exact_rows(layout, 1024))
+    for left_shift, right_shift in layout.bands:
+        operand = words()
+        HOST.fill(buffer(operand), Pattern(Shape.RANDOM, 1, *layout.operand.random_masks(left_shift)))
+        assert np.isfinite(layout.operand.decode(operand)).all()
+        operands = [(layout.operand, rows * 2.0**shift) for rows, shift in ((left, left_shift), (right, right_shift))]
+        for element, numbers in (*operands, (layout.product, operands[0][1] @ operands[1][1].T)):
+            assert (element.decode(element.encode(numbers)) == numbers).all()
 
 
 @pytest.mark.usefixtures("fakes")
@@ -162,6 +228,9 @@ def test_our_bf16_and_fp8_agree_with_ml_dtypes():
     assert (bf16.decode(bf16.encode(sums)) == sums.astype("f4").astype(ml_dtypes.bfloat16).astype("f4")).all()
     np.testing.assert_array_equal(fp8.decode(codes), codes.view(ml_dtypes.float8_e4m3fn).astype("f4"))
     assert (fp8.encode(small) == small.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)).all()
+    fnuz = FNUZ_FORMATS[Precision.FP8].operand
+    np.testing.assert_array_equal(fnuz.decode(codes), codes.view(ml_dtypes.float8_e4m3fnuz).astype("f4"))
+    assert (fnuz.encode(small) == small.astype(ml_dtypes.float8_e4m3fnuz).view(np.uint8)).all()
 
 
 @pytest.mark.usefixtures("fakes")

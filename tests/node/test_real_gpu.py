@@ -38,6 +38,13 @@ def test_every_type_that_the_gpu_has_gives_the_known_answers_and_the_same_bits_t
         assert [result.evidence.digest for result in first] == [result.evidence.digest for result in second]
 
 
+def test_every_sm_answers_and_gives_the_same_bits_twice():
+    actions = [{"kind": "units", "seconds": 2}]
+    for [first], [second] in zip(results_of(actions), results_of(actions), strict=True):
+        assert measured(first, "multiprocessors").value > 1
+        assert first.evidence.digest == second.evidence.digest
+
+
 def test_memory_is_covered_and_copies_arrive():
     actions = [{"kind": kind, "seconds": 2} for kind in ("memory", "bandwidth", "pcie", "peer")]
     for memory, _, pcie, _ in results_of(actions):

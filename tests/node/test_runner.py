@@ -1,5 +1,6 @@
 """The runner: iterations, deadlines, stopping, and its workers' lives."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from msgspec.structs import replace
 from gpuwb.devices.processor import memory_allowance
 from gpuwb.model.cases import Backend
 from gpuwb.model.errors import UsageError
+from gpuwb.model.events import Dialect, summarise
+from gpuwb.model.judging import judge_again
 from gpuwb.model.records import Origin, Record
 from gpuwb.model.roster import Inventory
 from gpuwb.model.simulated import SIMULATED_GPUS_VARIABLE, Fault
@@ -43,14 +46,30 @@ def test_stop_on_failure_ends_the_whole_run_after_the_iteration_in_which_a_gpu_f
         sound, bad = run_order(order_for("mem", iterations=3, stop_on_failure=stop_on_failure)).gpus
         assert [(result.iteration, result.verdict) for result in sound.actions] == [(n, "pass") for n in iterations]
         assert [(result.iteration, result.verdict) for result in bad.actions] == [(n, "fail") for n in iterations]
-        assert verdicts([sound, bad]) == ["pass", "fail"]
+        assert verdicts([sound, bad]) == ["interrupted" if stop_on_failure else "pass", "fail"]
+
+
+def test_a_gpu_that_a_neighbours_failure_stopped_has_not_passed_and_amds_event_keeps_its_shape(simulate):
+    simulate(None, Fault.ECC_OFF, None, Fault.STUCK_BIT)
+    record = run_order(order_for("mem", iterations=500))
+    sound, warned, _, _ = record.gpus
+
+    assert verdicts(record.gpus) == ["interrupted"] * 3 + ["fail"]
+    assert sound.reason == "stopped after iteration 1 of 500, because GPU 3 failed"
+    assert warned.reason.startswith(f"{sound.reason}. So far: memory: ECC is off")
+    assert judge_again(record) == record
+    suites = {str(index): {"memory": "failure" if index == 3 else "success"} for index in range(4)}
+    assert json.loads(summarise(record, Dialect.AMD_1_4)[0]) == [
+        {"number": 1, "suitesResult": suites, "status": "completed"}
+    ]
+    assert '"0":{"memory":"success","result":"interrupted"}' in summarise(record, Dialect.GPUWB)[0]
 
 
 def test_a_lost_or_missing_gpu_ends_the_run_after_one_iteration_and_an_error_does_not(simulate):
     for faults, expected, ran in (([Fault.LOST], None, 1), ([], 2, 1), ([Fault.CRASH], None, 2)):
         simulate(None, *faults)
         sound, _ = run_order(order_for("mem", inventory=Inventory(expected=expected), iterations=2)).gpus
-        assert verdicts([sound, *sound.actions]) == ["pass"] * (1 + ran)
+        assert verdicts([sound, *sound.actions]) == ["pass" if ran == 2 else "interrupted", *["pass"] * ran]
 
 
 def test_device_ids_choose_gpus_and_unknown_ones_are_named(simulate):
@@ -88,8 +107,8 @@ def test_a_hung_worker_is_killed_at_its_deadline_and_the_other_results_stand(sim
     simulate(Fault.HANG, None)
     checkpoints = []
     hung, sound = run_order(order_for("quick", timeout_s=3, iterations=2), on_checkpoint=checkpoints.append).gpus
-    assert (verdicts(hung.actions), verdicts(sound.actions)) == (["timeout"], ["pass"] * 3)
-    assert sound.verdict == "pass"
+    assert (verdicts(hung.actions), verdicts(sound.actions)) == (["timeout"], ["pass"] * 4)
+    assert sound.verdict == "interrupted"
     assert [checkpoint.verdict for checkpoint in checkpoints] == ["timeout"]
     assert not workers_of(psutil.Process())
 

@@ -6,7 +6,8 @@ CuPy's pools are bypassed. They round sizes up and keep what is freed, which the
 import contextlib
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,49 +16,71 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from gpuwb.devices.cuda.blas import Blas, precisions_of
+from gpuwb.devices.cuda.blas import Blas
+from gpuwb.devices.cuda.cublas import Cublas
 from gpuwb.devices.cuda.errors import translated
+from gpuwb.devices.cuda.hipblas import Hipblas, has_fnuz
 from gpuwb.devices.cuda.identity import confirm_binding
-from gpuwb.devices.formats import FORMATS
-from gpuwb.devices.protocol import DIGEST_LANES, WORD_BYTES, Buffer, DeviceError, Pattern, Sizes, Words
+from gpuwb.devices.formats import FNUZ_FORMATS, FORMATS, Format
+from gpuwb.devices.protocol import (
+    DIGEST_LANES,
+    WORD_BYTES,
+    Buffer,
+    DeviceError,
+    Dimensions,
+    Multiprocessors,
+    Pattern,
+    Sizes,
+    Words,
+)
 from gpuwb.model.actions import Precision
 from gpuwb.model.records import Gpu, Trouble
 
-KERNEL_SOURCE = Path(__file__).parent.parent / "kernels" / "stress.cu"
+_SOURCES = Path(__file__).parent.parent / "kernels"
 _KERNELS = ("fill", "verify", "digest", "compare")
 _PAIR_BYTES = 2 * WORD_BYTES
 # A whole number of waves, whether 3, 4, 6 or 8 blocks fit on a multiprocessor at once.
 _BLOCKS_ON_MULTIPROCESSOR = 24
-# The architectures whose fp64 runs at half the rate of fp32 or better. On the rest it is 30 to 60 times slower.
+# The architectures whose fp64 mostly runs at half the rate of fp32 or better. On the rest it is 30 to 60 times slower.
 _FAST_FP64 = (60, 70, 80, 90, 100)
 # cudaErrorPeerAccessUnsupported, and cudaErrorTooManyPeers: without NVSwitch a GPU takes eight at most.
 _NO_DIRECT_ACCESS = (217, 711)
 _LEAST_CAPABILITY_OF_CUDA_13 = 75
+# By its SMs. A T4's batch must be short enough for `quick` and for pulses. A large GPU's is long, to spread its set-up.
+_SMALL_GPU, _LARGE_GPU = 56, 100
+_UNITS_THREADS, _UNITS_MOST_REPEATS = 256, 255
 
 
 class CudaDevice:
-    sizes = Sizes(products_in_batch=16, block_bytes=4 << 30, transfer_bytes=256 << 20)
     has_host_link = True
 
     @translated
-    def __init__(self, gpu: Gpu, peers: Sequence[Gpu]) -> None:
+    def __init__(self, gpu: Gpu, peers: Sequence[Gpu], figures: Mapping[str, float]) -> None:
         confirm_binding([gpu, *peers])
         self._capability = 0 if runtime.is_hip else int(cupy.cuda.Device(0).compute_capability)
         if 0 < self._capability < _LEAST_CAPABILITY_OF_CUDA_13 and runtime.runtimeGetVersion() >= 13000:
             raise DeviceError(Trouble.SET_UP, "CUDA 13 has dropped this GPU; use gpuwb's image or extra `cuda12`")
-        self._multiprocessors = runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, 0)
-        self._precisions = precisions_of(self._capability)
+        # Not deviceGetAttribute: CuPy's numbers for HIP's attributes are out of date.
+        properties = runtime.getDeviceProperties(0)
+        self.multiprocessors = _multiprocessors(properties)
+        products = 32 if self.multiprocessors.present >= _LARGE_GPU else 16
+        self.sizes = Sizes(products_in_batch=products, block_bytes=4 << 30, transfer_bytes=256 << 20)
+        self._architecture = properties["gcnArchName"].decode() if runtime.is_hip else f"sm_{self._capability}"
+        self.formats: Mapping[Precision, Format] = FNUZ_FORMATS if has_fnuz(self._architecture) else FORMATS
+        self._has_fast_fp64 = self._architecture.startswith("gfx9") or self._capability in _FAST_FP64
+        if "fp64" in figures:
+            self._has_fast_fp64 = 4 * figures["fp64"] >= figures["fp32"]
         self._buffers: list[Buffer] = []
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
-        module = cupy.RawModule(code=KERNEL_SOURCE.read_text())
+        module = cupy.RawModule(code=(_SOURCES / "stress.cu").read_text())
         self._kernels = {name: module.get_function(name) for name in _KERNELS}
-        self._blas = Blas(self._stream.ptr)
-        self.arithmetic = f"{self._blas.version} {self._capability} {self._multiprocessors}"
+        stream = self._stream.ptr
+        self._blas: Blas = Hipblas(stream, self._architecture) if runtime.is_hip else Cublas(stream, self._capability)
         self.versions = {
             "cupy": cupy.__version__,
             "hip" if runtime.is_hip else "cuda": str(runtime.runtimeGetVersion()),
-            "blas": self._blas.version,
+            "blas": self._blas.version(),
         }
 
     def begin(self, seconds: float) -> None:
@@ -72,16 +95,24 @@ class CudaDevice:
                 (runtime.freeHost if buffer.pinned else runtime.free)(buffer.memory)
 
     def supports(self, precision: Precision) -> bool:
-        return precision in self._precisions
+        return precision in self._blas.precisions
+
+    def arithmetic(self, precision: Precision | None) -> str:
+        if precision:
+            maker = self._blas.version(precision)
+        else:
+            maker = f"hiprtc {self.versions['hip']}" if runtime.is_hip else f"nvrtc {cupy.cuda.nvrtc.getVersion()}"
+        return f"{maker} {self._architecture} {self.multiprocessors.present}"
 
     def matrix_side(self, precision: Precision, wanted: int | None) -> int:
         """Large enough that checking costs a few percent, and small enough that a batch takes under a second or so."""
         if wanted:
             return wanted
-        if precision is Precision.FP64 and not (runtime.is_hip or self._capability in _FAST_FP64):
-            return 2048
         has_matrix_cores = runtime.is_hip or self._capability >= 70
-        return 8192 if has_matrix_cores and precision not in (Precision.FP64, Precision.FP32) else 4096
+        side = 8192 if has_matrix_cores and precision not in (Precision.FP64, Precision.FP32) else 4096
+        if precision is Precision.FP64 and not self._has_fast_fp64:
+            side = 2048
+        return side // 2 if self.multiprocessors.present < _SMALL_GPU else side
 
     @translated
     def free_and_total_bytes(self) -> tuple[int, int]:
@@ -138,9 +169,15 @@ class CudaDevice:
         self._launch("verify", buffer, first_word, *pattern, invert, _address(tally))
 
     @translated
-    def multiply(self, precision: Precision, side: int, operands: Sequence[Buffer], product: Buffer) -> None:
+    def multiply(self, precision: Precision, shape: Dimensions, operands: Sequence[Buffer], product: Buffer) -> None:
         left, right = map(_address, operands)
-        self._blas.multiply(precision, side, left, right, _address(product))
+        self._blas.multiply(precision, shape, left, right, _address(product))
+
+    @translated
+    def run_units(self, rows: Buffer, seed: int, repeats: int) -> None:
+        shape = self.multiprocessors
+        arguments = _address(rows), rows.size // _PAIR_BYTES, seed, repeats, 0, shape.shared_bytes // 4
+        self._units((shape.blocks,), (shape.threads,), tuple(map(np.uint64, arguments)), shared_mem=shape.shared_bytes)
 
     def digest(self, product: Buffer, precision: Precision, slot: Buffer) -> None:
         element = FORMATS[precision].product
@@ -178,12 +215,41 @@ class CudaDevice:
     def idle(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    @cached_property
+    def _units(self) -> Any:
+        """Compiled on first use, so that a compiler's trouble with it costs no other action."""
+        try:
+            kernel = cupy.RawModule(code=(_SOURCES / "units.cu").read_text()).get_function("units")
+        except cupy.cuda.compiler.CompileException as error:
+            cause = " ".join(str(error).split())[:300]
+            raise DeviceError(Trouble.SET_UP, f"its kernel could not be compiled: {cause}") from error
+        if not runtime.is_hip:
+            kernel.max_dynamic_shared_size_bytes = self.multiprocessors.shared_bytes
+        return kernel
+
     @translated
     def _launch(self, kernel: str, buffer: Buffer, *arguments: int) -> None:
         """Every kernel takes a buffer and its length, then 64-bit values."""
         pairs = buffer.size // _PAIR_BYTES
-        blocks = min(-(-pairs // DIGEST_LANES), self._multiprocessors * _BLOCKS_ON_MULTIPROCESSOR)
+        blocks = min(-(-pairs // DIGEST_LANES), self.multiprocessors.present * _BLOCKS_ON_MULTIPROCESSOR)
         self._kernels[kernel]((blocks,), (DIGEST_LANES,), tuple(map(np.uint64, (_address(buffer), pairs, *arguments))))
+
+
+def _multiprocessors(properties: Mapping[str, int]) -> Multiprocessors:
+    """A block that takes all shared memory has its SM to itself, so the first wave of a launch reaches every SM."""
+    present, row_bytes = properties["multiProcessorCount"], 4 * _UNITS_THREADS
+    shared_bytes = properties["sharedMemPerBlock" if runtime.is_hip else "sharedMemPerBlockOptin"]
+    return Multiprocessors(
+        noun="compute unit" if runtime.is_hip else "SM",
+        present=present,
+        blocks=2 * present,
+        threads=_UNITS_THREADS,
+        warp_size=properties["warpSize"],
+        # Before Volta nothing more can be asked for, and the property may be 0.
+        shared_bytes=(shared_bytes or properties["sharedMemPerBlock"]) // row_bytes * row_bytes,
+        l2_bytes=properties["l2CacheSize"] or 1 << 20,
+        most_repeats=_UNITS_MOST_REPEATS,
+    )
 
 
 def _address(buffer: Buffer) -> int:

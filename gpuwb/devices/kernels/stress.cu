@@ -16,7 +16,7 @@ typedef unsigned long long u64;
 #define STRIDE ((u64)gridDim.x * blockDim.x)
 
 enum { CONSTANT, OWN_ADDRESS, WALKING_BIT, RANDOM };
-enum { TALLY_EXAMPLES = 4, DIGEST_LANES = 256 };
+enum { TALLY_EXAMPLES = 4, DIGEST_LANES = 256, LOADS_IN_FLIGHT = 4 };
 
 static __device__ __forceinline__ u64 shaped(u64 word, u64 shape, u64 seed) {
     u64 value = word + seed;
@@ -66,18 +66,27 @@ extern "C" __global__ void fill(ulonglong2 *memory, u64 count, u64 first_word, u
 }
 
 // A value is never read back by the kernel that stored it: the compiler would drop that read.
+// Each thread issues several loads before it uses any, or too few bytes would be in flight to fill the memory's bus.
 extern "C" __global__ void verify(ulonglong2 *memory, u64 count, u64 first_word, u64 shape, u64 seed, u64 keep,
                                   u64 flip, u64 invert, u64 *tally) {
     Errors errors = {};
-    for (u64 i = FIRST; i < count; i += STRIDE) {
-        ulonglong2 got = LOAD(memory + i);
-        u64 word = first_word + 2 * i;
-        u64 x = (shaped(word, shape, seed) & keep) ^ flip, y = (shaped(word + 1, shape, seed) & keep) ^ flip;
-        if ((got.x ^ x) | (got.y ^ y)) {
-            if (got.x != x) note(errors, word, got.x, x);
-            if (got.y != y) note(errors, word + 1, got.y, y);
+    for (u64 first = FIRST; first < count; first += LOADS_IN_FLIGHT * STRIDE) {
+        ulonglong2 loaded[LOADS_IN_FLIGHT] = {};
+#pragma unroll
+        for (int n = 0; n < LOADS_IN_FLIGHT; n++)
+            if (first + n * STRIDE < count) loaded[n] = LOAD(memory + first + n * STRIDE);
+#pragma unroll
+        for (int n = 0; n < LOADS_IN_FLIGHT; n++) {
+            u64 i = first + n * STRIDE, word = first_word + 2 * i;
+            if (i >= count) break;
+            ulonglong2 got = loaded[n];
+            u64 x = (shaped(word, shape, seed) & keep) ^ flip, y = (shaped(word + 1, shape, seed) & keep) ^ flip;
+            if ((got.x ^ x) | (got.y ^ y)) {
+                if (got.x != x) note(errors, word, got.x, x);
+                if (got.y != y) note(errors, word + 1, got.y, y);
+            }
+            if (invert) STORE(memory + i, make_ulonglong2(~x, ~y));
         }
-        if (invert) STORE(memory + i, make_ulonglong2(~x, ~y));
     }
     report(errors, tally);
 }

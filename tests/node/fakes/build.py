@@ -24,7 +24,8 @@ def build(folder):
     def compile_to(name, *arguments, compiler="gcc"):
         subprocess.run([compiler, "-shared", "-fPIC", "-o", folder / name, *arguments], check=True)
 
-    compile_to("kernels.so", "-O2", "-std=c++17", f"-I{KERNELS}", HERE / "kernels.cpp", compiler="g++")
+    for name in ("kernels", "units"):
+        compile_to(f"{name}.so", "-O2", "-std=c++17", f"-I{KERNELS}", HERE / f"{name}.cpp", compiler="g++")
     header = next(package_folder("nvidia").glob("**/include/nvml.h"))
     strict = ("-Werror=missing-prototypes", "-Wno-deprecated-declarations")
     compile_to("libnvidia-ml.so.1", *strict, f"-I{header.parent}", HERE / "nvml.c")
@@ -38,7 +39,7 @@ def build(folder):
     (folder / "versions").write_text("libcublas.so.13 { global: *; };")
     linking = (f"-Wl,--version-script={folder / 'versions'}", "-Wl,-soname,libcublas.so.13")
     compile_to("libcublas.so.13", *linking, folder / "libraries.c")
-    for name in ("libcublasLt.so.13", "libcuda.so.1"):
+    for name in ("libcublasLt.so.13", "libcuda.so.1", "libhipblas.so.3", "libhipblaslt.so.1"):
         compile_to(name, f"-Wl,-soname,{name},--no-as-needed", "-xc", os.devnull, "-xnone", folder / "libcublas.so.13")
 
     signatures = json.loads(subprocess.check_output([sys.executable, __file__]))
@@ -47,7 +48,7 @@ def build(folder):
     compile_to("trampolines.so", f"-I{sysconfig.get_path('include')}", folder / "trampolines.c")
     (folder / "sitecustomize.py").write_text(
         "import sys\n"
-        "if 'gpuwb.runner.worker' in sys.orig_argv or '--baselines' in sys.orig_argv:\n"
+        "if 'gpuwb.runner.worker' in sys.orig_argv or sys.orig_argv[-1].endswith('gpu_baseline.py'):\n"
         "    from tests.node.fakes.gpu import install\n"
         "    install()\n"
     )

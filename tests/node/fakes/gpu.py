@@ -21,20 +21,28 @@ import numpy as np
 
 from tests.node.fakes.build import REPLACED_MODULES
 
-MEMORY_BYTES = 4 << 20
+MEMORY_BYTES = 8 << 20
+SHARED_BYTES, L2_BYTES = 99 << 10, 96 << 10
 STREAM = 7
 _LEFT_REAL = {"check_status", "runtimeGetVersion", "_getCUDAMajorVersion", "get_build_version", "_is_cuda_python"}
 DATA_TYPES = {0: "f4", 1: "f8", 2: "f2", 3: "i1", 10: "i4", 14: "bfloat16", 28: "float8_e4m3fn"}
-# The operand, output and compute types that gemmEx, cuBLASLt and ROCm's gemmEx each take.
+_FNUZ = 1000
+# The operand, output and compute types that each library's gemmEx takes.
 GEMM_EX = {(1, 1, 70), (0, 0, 68), (0, 0, 77), (2, 2, 68), (14, 14, 68), (3, 10, 72)}
-_LT_MATMUL = {(28, 14, 68)}
-_HIP_GEMM_EX = {(1, 1, 1), (0, 0, 0), (2, 2, 0)}
+_HIP_GEMM_EX = {(1, 1, 7), (0, 0, 2), (2, 2, 2), (14, 14, 2), (3, 10, 9)}
+# As units.cpp numbers them.
+_UNIT_FAULTS = ["exp2", "shared-bit", "swapped-lane", "lost-atomic", "silent", "fma", "exp2-far-off", "exp2-by-sm"]
 _NOT_INITIALIZED, _INVALID_VALUE, _EXECUTION_FAILED, _NOT_SUPPORTED = 1, 7, 13, 15
 _DEVICE_UNAVAILABLE, _PEER_ACCESS_ALREADY_ENABLED = 46, 704
 
 
 def _view(address, count, dtype):
     return np.frombuffer((ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(address), dtype)
+
+
+def _dtype(kind):
+    name = "float8_e4m3fnuz" if kind == _FNUZ else DATA_TYPES[kind]
+    return getattr(importlib.import_module("ml_dtypes"), name) if "float" in name else name
 
 
 def _truncated(sums, dtype):
@@ -52,10 +60,23 @@ class FakeGpu:
         self.nvml = machine / "nvml" / str(self.cards[0]["index"])
         self.log = (machine / f"calls-{self.cards[0]['index']}").open("a", buffering=1)
         self.kernels = ctypes.CDLL(str(fakes / "kernels.so"))
+        self.units = ctypes.CDLL(str(fakes / "units.so"))
+        self.allows_atomics, self.most_shared_bytes = True, (64 if self.is_hip else 48) << 10
+        self._set_up_units()
         self.kernel_names, self.allocations, self.events = [], {}, []
         self.queue, self.direct = collections.deque(), set()
         self.current = self.products = self.math_mode = self.blas_stream = self.poisoned = 0
         self.clock_ms = 0.0
+
+    def _set_up_units(self):
+        """A fault of the units is written `exp2 on 1 2`, for SMs 1 and 2, and may end in `preempted`."""
+        ctypes.c_int.in_dll(self.units, "warpSize").value = 64 if self.is_hip else 32
+        settings, (kind, *words) = {"sms": self.cards[0]["sms"]}, (self.fault or "none").split()
+        if kind in _UNIT_FAULTS:
+            mask = sum(1 << int(word) for word in words if word.isdecimal())
+            settings |= {"fault": 1 + _UNIT_FAULTS.index(kind), "faulty_sms": mask, "preempted": "preempted" in words}
+        for name, value in settings.items():
+            ctypes.c_uint64.in_dll(self.units, name).value = value
 
     def dispatch(self, call, *arguments):
         print(call, os.getpid(), file=self.log)
@@ -107,7 +128,19 @@ class FakeGpu:
 
     def deviceGetAttribute(self, attribute, ordinal):
         major, minor = divmod(self.cards[0]["capability"], 10)
-        return {75: major, 76: minor, 16: 1}[attribute]
+        return {75: major, 76: minor}[attribute]
+
+    def getDeviceProperties(self, ordinal):
+        card = self.cards[0]
+        # An SM that is never given a block.
+        both = {"multiProcessorCount": card["sms"] + (self.fault == "idle-sm"), "l2CacheSize": L2_BYTES}
+        if self.is_hip:
+            return both | {"warpSize": 64, "sharedMemPerBlock": 64 << 10, "gcnArchName": card["architecture"].encode()}
+        return both | {"warpSize": 32, "sharedMemPerBlock": 48 << 10, "sharedMemPerBlockOptin": SHARED_BYTES}
+
+    def funcSetAttribute(self, function, attribute, value):
+        assert (attribute, value <= SHARED_BYTES, self.is_hip) == (8, True, False)
+        self.most_shared_bytes = value
 
     def deviceGetPCIBusId(self, ordinal):
         return self.cards[ordinal]["pci"].upper()
@@ -132,13 +165,14 @@ class FakeGpu:
         if self.current == 0 and size > self.memGetInfo()[0] - MEMORY_BYTES // 2 * (self.fault == "scarce"):
             self._raise(2)
         address = self._map(size, self.current)
+        faults = {"l2-line": {"stuck_address": address + 0x4440, "stuck_high": 1 << 9}} if size == L2_BYTES // 2 else {}
         if size > MEMORY_BYTES // 2:
             faults = {
                 "stuck-bit": {"stuck_address": address + 0x12340, "stuck_high": 1 << 37},
                 "address-alias": {"alias_address": address + 0x1000, "alias_target": address + 0x101000},
             }
-            for name, value in faults.get(self.fault, {}).items():
-                ctypes.c_uint64.in_dll(self.kernels, name).value = value
+        for name, value in faults.get(self.fault, {}).items():
+            ctypes.c_uint64.in_dll(self.kernels, name).value = value
         return address
 
     def hostAlloc(self, size, flags):
@@ -203,7 +237,10 @@ class FakeGpu:
 
     def launchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointers, extra):
         name = self.kernel_names[function - 1]
-        launch = getattr(self.kernels, f"launch_{name}")
+        launch = getattr(self.units if name == "units" else self.kernels, f"launch_{name}")
+        assert shared <= self.most_shared_bytes
+        if shared:
+            ctypes.c_uint64.in_dll(self.units, "shared_bytes").value = shared
         count = launch(0, 0, 0, None)
         arguments = (ctypes.c_uint64 * count)(*(_view(int(at), 1, "u8")[0] for at in _view(pointers, count, "u8")))
         assert self._owner(arguments[0], 16 * arguments[1]) == 0
@@ -215,6 +252,7 @@ class FakeGpu:
         ctypes.memmove(target, uuid.UUID(name).bytes, 16)
 
     def create(self, _):
+        assert "ml_dtypes" not in sys.modules or "gpuwb.runner.worker" not in sys.orig_argv, "it slows the start"
         return _NOT_INITIALIZED if self.fault == "no-cublas" else 0
 
     def set_stream(self, stream):
@@ -222,29 +260,40 @@ class FakeGpu:
 
     def set_math_mode(self, mode):
         self.math_mode = mode
-        return _NOT_SUPPORTED if self.is_hip else 0
+
+    def set_atomics_mode(self, mode):
+        self.allows_atomics = bool(mode)
 
     def gemm_ex(self, *arguments):
         *call, algorithm = arguments
-        if self.is_hip and ((call[7], call[14], call[16]) not in _HIP_GEMM_EX or algorithm != -1):
-            os.abort()
         # Either would change the sums. A real library does that silently.
-        if self.is_hip and os.environ.get("ROCBLAS_DEFAULT_ATOMICS_MODE") != "0":
+        changes_sums = self.math_mode != 16 or "NVIDIA_TF32_OVERRIDE" in os.environ
+        if self.is_hip or algorithm != -1 or (changes_sums and "gpuwb.runner.worker" in sys.orig_argv):
             return _INVALID_VALUE
-        if not self.is_hip and (self.math_mode != 16 or "NVIDIA_TF32_OVERRIDE" in os.environ):
-            return _INVALID_VALUE
-        return self._multiply(_HIP_GEMM_EX if self.is_hip else GEMM_EX, self.blas_stream, *call)
+        return self._multiply(GEMM_EX, self.blas_stream, *call)
+
+    def hip_gemm_ex(self, *arguments):
+        *call, algorithm = arguments
+        assert (algorithm, self.allows_atomics and "gpuwb.runner.worker" in sys.orig_argv) == (160, False)
+        return self._multiply(_HIP_GEMM_EX, self.blas_stream, *call)
+
+    def _fp8(self):
+        return _FNUZ if self.is_hip and self.cards[0]["architecture"].startswith("gfx942") else 28
+
+    def hip_algorithms(self, kind):
+        return int(kind == self._fp8() and self.fault != "no-algorithm")
 
     def lt_matmul(self, stream, *call):
-        return self._multiply(_LT_MATMUL, stream, *call)
+        return self._multiply({(self._fp8(), 14, 2 if self.is_hip else 68)}, stream, *call)
 
     def _multiply(self, accepted, stream, transa, transb, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, *output):
         beta, c, c_type, ldc, compute = output
-        needs_tn = a_type in (3, 28) and (transa, transb) != (1, 0)
+        not_supported = 7 if self.is_hip else _NOT_SUPPORTED
+        needs_tn = a_type in (3, 28, _FNUZ) and (transa, transb) != (1, 0)
         if (a_type, c_type, compute) not in accepted or a_type != b_type or needs_tn:
-            return _NOT_SUPPORTED
-        if self.fault == f"declines-{DATA_TYPES[a_type]}":
-            return _NOT_SUPPORTED
+            return not_supported
+        if self.fault == f"declines-{DATA_TYPES.get(a_type)}":
+            return not_supported
         if self.fault == "illegal-address" and a_type == 1:
             self.poisoned = 700
             return _EXECUTION_FAILED
@@ -254,7 +303,8 @@ class FakeGpu:
 
         def matrix(address, kind, rows, columns, leading):
             assert leading >= rows
-            return _view(address, leading * columns, DATA_TYPES[kind]).reshape(columns, leading).T[:rows]
+            assert self._owner(address, leading * columns * np.dtype(_dtype(kind)).itemsize) == 0
+            return _view(address, leading * columns, _dtype(kind)).reshape(columns, leading).T[:rows]
 
         left = matrix(a, a_type, k, m, lda).T if transa else matrix(a, a_type, m, k, lda)
         right = matrix(b, b_type, n, k, ldb).T if transb else matrix(b, b_type, k, n, ldb)
@@ -282,6 +332,13 @@ class FakeGpu:
             # The same wrong answer, but only once the first GPU's has been judged.
             while not (self.machine / "go").exists():
                 time.sleep(0.01)
+            bits[5, 9] ^= 1
+        if self.fault == "deep-sums" and left.shape[1] > 2 * len(left) and number % 2:
+            bits[3, 3] ^= 1
+        if self.fault == "tiny-operands" and 0 < abs(left).max() < 2**-20:
+            bits[5, 9] ^= 1
+        # Whenever the first operand ends in these bits, as it does for the tests' first new seed and no fixed one.
+        if self.fault == "rare-operand" and left[0, 0] % 1 and left[:1, 0].view("u4")[0] % 64 == 53:
             bits[5, 9] ^= 1
         if self.fault == "nan" and number % 16:
             output[0, 0] = np.nan
@@ -326,23 +383,8 @@ def install():
     if gpu.fault == "hurried":
         began, monotonic, sleep = time.monotonic(), time.monotonic, time.sleep
         time.monotonic, time.sleep = lambda: began + 50 * (monotonic() - began), lambda seconds: sleep(seconds / 50)
-    if not gpu.cards[0]["narrow_types"]:
-        # Only bf16 and fp8 products need it, and CuPy would spend a second importing it.
-        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=_hide_ml_dtypes))
-    import cupy
-
     if gpu.is_hip:
         # gpuwb sees a ROCm build, while CuPy itself goes on compiling with NVRTC.
+        import cupy
+
         cupy.cuda.runtime = types.SimpleNamespace(**vars(cupy.cuda.runtime) | {"is_hip": True})
-
-        # The CUDA build would rewrite a ROCm compute type on its way down, so the call is taken above it.
-        def gemm_ex(handle, *call):
-            gpu.set_stream(cupy.cuda.get_current_stream().ptr)
-            assert dispatch("gemm_ex", *call) == 0
-
-        cupy.cuda.cublas.gemmEx = gemm_ex
-
-
-def _hide_ml_dtypes(name, *_):
-    if name == "ml_dtypes":
-        raise ImportError(name)

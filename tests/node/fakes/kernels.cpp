@@ -1,20 +1,9 @@
 // Runs the product's own CUDA source on the processor, one thread after another, over memory that can be faulty.
-#include <cstdint>
-#include <cstring>
-#include <utility>
+#include "cuda.h"
 
-#define __global__
-#define __device__
-#define __forceinline__ inline
-
-using Word = unsigned long long;
 struct alignas(16) ulonglong2 {
     Word x, y;
 };
-// 32 bits wide, as on a GPU, so that a missing cast overflows here too.
-static struct {
-    unsigned x;
-} threadIdx, blockIdx, blockDim, gridDim;
 
 static ulonglong2 make_ulonglong2(Word x, Word y) { return {x, y}; }
 static Word atomicAdd(Word *at, Word value) { return std::exchange(*at, *at + value); }
@@ -38,12 +27,6 @@ static ulonglong2 load(const ulonglong2 *address) {
 #define LOAD(address) load(address)
 #define STORE(address, value) (*cell(address) = (value))
 #include "stress.cu"
-
-template <class... Parameters, size_t... Places>
-static void call(void (*kernel)(Parameters...), const Word *arguments, std::index_sequence<Places...>) {
-    static_assert(((sizeof(Parameters) == 8) && ...), "the launcher passes only 64-bit arguments");
-    kernel(Parameters(arguments[Places])...);
-}
 
 // With no arguments it only gives their number.
 template <class... Parameters>

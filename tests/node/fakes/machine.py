@@ -14,6 +14,9 @@ _SOUND_CARD = {
     "memory_total": 80 << 30,
     "memory_used": 1 << 20,
     "power_limit_mw": 700_000,
+    "default_power_limit_mw": 700_000,
+    "ecc": 1,
+    "default_ecc": 1,
     "power_mw": 690_000,
     "temperature": 61,
     "clock": 1755,
@@ -45,6 +48,8 @@ _SOUND_AMD_CARD = {
     "hwmon/hwmon4/temp3_input": 0,
     "hwmon/hwmon4/power1_input": 741_000_000,
     "hwmon/hwmon4/power1_cap": 750_000_000,
+    "hwmon/hwmon4/power1_cap_default": 750_000_000,
+    "ras/features": "feature mask: 0x3ffff",
 }
 
 
@@ -52,7 +57,7 @@ def write_files(folder, files):
     for name, value in files.items():
         if value is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(str(value))
+            (folder / name).write_bytes(value if isinstance(value, bytes) else str(value).encode())
 
 
 class FakeMachine:
@@ -76,26 +81,26 @@ class FakeMachine:
     def set_nvml(self, device, **answers):
         write_files(self.folder / "nvml" / str(device), answers)
 
-    def add_nvidia(self, fault=None, *, capability=90, narrow_types=False, under_load=None, **answers):
+    def add_nvidia(self, fault=None, *, capability=90, sms=4, under_load=None, **answers):
         """`answers` replace those of a sound card, and None is "not supported". `under_load` does so mid-action."""
         index = len(self._cards)
         # Zero bytes, at which CuPy's own UUID would be cut short.
         name = f"GPU-{uuid.UUID(int=0xAB << 120 | index + 2)}"
-        self._add(name, fault, capability, narrow_types, under_load)
+        self._add(name, fault, capability, sms, under_load)
         self.set_nvml(99, start=0, count=index + 1, driver="580.65.06")
         self.set_nvml(index, **_SOUND_CARD | {"uuid": name, "bus": 0x1A + index} | answers)
         return name
 
     def add_slice(self, place, **answers):
         name = f"MIG-{uuid.UUID(int=0xCD << 120 | place)}"
-        self._add(name, None, 90, False, None)
+        self._add(name, None, 90, 4, None)
         self.set_nvml(100 + place, uuid=name, memory_total=10 << 30, **{"memory_used": 13 << 20} | answers)
         return name
 
-    def add_amd(self, fault=None, *, unique_id=None, files=None):
+    def add_amd(self, fault=None, *, unique_id=None, files=None, architecture="gfx942:sramecc+:xnack-"):
         index = len(self._cards)
         unique_id = 0x00C0FFEE00000000 + index if unique_id is None else unique_id
-        self._add(f"GPU-{unique_id:016x}" if unique_id else str(index), fault, 90, False, None)
+        self._add(f"GPU-{unique_id:016x}" if unique_id else str(index), fault, 90, 4, None, architecture)
         nodes = self.folder / "sys/devices/virtual/kfd/kfd/topology/nodes"
         facts = f"unique_id {unique_id}\ndomain 0\nlocation_id {0x1A + index << 8}\ndrm_render_minor {128 + index}\n"
         write_files(nodes / "0", {"gpu_id": 0, "properties": "cpu_cores_count 48\nlocation_id 0\ndrm_render_minor 0"})
@@ -107,14 +112,15 @@ class FakeMachine:
         log = self.folder / f"calls-{index}"
         return [tuple(line.split()) for line in log.read_text().splitlines()] if log.exists() else []
 
-    def _add(self, name, fault, capability, narrow_types, under_load):
+    def _add(self, name, fault, capability, sms, under_load, architecture=None):
         index = len(self._cards)
         self._cards[name] = {
             "index": index,
             "pci": f"0000:{0x1A + index:02x}:00.0",
             "fault": fault,
             "capability": capability,
-            "narrow_types": narrow_types,
+            "sms": sms,
+            "architecture": architecture,
             "under_load": under_load or {},
         }
         (self.folder / "cards.json").write_text(json.dumps(self._cards))

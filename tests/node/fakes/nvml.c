@@ -49,6 +49,7 @@ TEXT(nvmlDeviceGetName, "name")
 TEXT(nvmlDeviceGetSerial, "serial")
 TEXT(nvmlDeviceGetVbiosVersion, "vbios")
 NARROW(nvmlDeviceGetEnforcedPowerLimit, "power_limit_mw")
+NARROW(nvmlDeviceGetPowerManagementDefaultLimit, "default_power_limit_mw")
 NARROW(nvmlDeviceGetPowerUsage, "power_mw")
 NARROW(nvmlDeviceGetPcieReplayCounter, "replays")
 NARROW(nvmlDeviceGetCurrPcieLinkGeneration, "generation")
@@ -126,6 +127,22 @@ nvmlReturn_t nvmlDeviceGetRetiredPages(nvmlDevice_t d, nvmlPageRetirementCause_t
 nvmlReturn_t nvmlDeviceGetRetiredPagesPendingStatus(nvmlDevice_t d, nvmlEnableState_t *pending) {
     return narrow(d, "retirement_pending", (unsigned *)pending);
 }
+nvmlReturn_t nvmlDeviceGetEccMode(nvmlDevice_t d, nvmlEnableState_t *now, nvmlEnableState_t *pending) {
+    return narrow(d, "ecc", (unsigned *)now);
+}
+nvmlReturn_t nvmlDeviceGetDefaultEccMode(nvmlDevice_t d, nvmlEnableState_t *mode) {
+    return narrow(d, "default_ecc", (unsigned *)mode);
+}
+nvmlReturn_t nvmlDeviceGetSramEccErrorStatus(nvmlDevice_t d, nvmlEccSramErrorStatus_t *status) {
+    if (status->version != nvmlEccSramErrorStatus_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    return narrow(d, "sram_threshold_exceeded", &status->bThresholdExceeded);
+}
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t d, unsigned link, nvmlEnableState_t *is_active) {
+    char name[32];
+    snprintf(name, sizeof name, "link_%u", link);
+    return narrow(d, name, (unsigned *)is_active);
+}
+_Static_assert(NVML_FI_DEV_NVLINK_GET_STATE == 165 && NVML_FI_DEV_GET_GPU_RECOVERY_ACTION == 230, "the tests' fields");
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
     for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
         char name[32];

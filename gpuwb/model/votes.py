@@ -1,0 +1,106 @@
+"""Votes on digests. A result that repeats itself can still be wrong, so like GPUs must agree on it, bit for bit.
+
+Two that disagree cannot say which is wrong: blame takes three. Only results of one model, driver and library are
+compared, so an upgrade blames nobody.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from gpuwb.model import names
+from gpuwb.model.records import Cause, Evidence, Gpu, GpuResult, Votes
+from gpuwb.model.sheet import REPLACE, Finding
+from gpuwb.model.verdicts import Verdict
+
+_MORE_WITNESSES = "Test it in one run with at least two more GPUs of its model, on this node or on others."
+
+
+class Poll:
+    """Each GPU has one vote for each digest that it gave, however often."""
+
+    def __init__(self) -> None:
+        self._voters: dict[Hashable, dict[str, set[Hashable]]] = defaultdict(lambda: defaultdict(set))
+
+    def add(self, voter: Hashable, gpu: Gpu, evidence: Evidence) -> None:
+        for inputs, digest in _digests(gpu, evidence):
+            self._voters[inputs][digest].add(voter)
+
+    def is_settled(self, gpu: Gpu, evidence: Evidence) -> bool:
+        """Whether another GPU shares its digest, and none gave a different one. Far quicker than `count`."""
+        groups = [self._voters[inputs] for inputs, _ in _digests(gpu, evidence)]
+        return all(len(voters) == 1 for voters in groups) and len(groups[0].get(evidence.digest, ())) > 1
+
+    def count(self, voter: Hashable, gpu: Gpu, evidence: Evidence, earlier: Sequence[str] = ()) -> Votes:
+        """For the digest of this evidence that stands worst. `earlier` holds the card's own, for the fixed inputs."""
+        counts = [
+            _count(self._voters[inputs], voter, digest, Counter(() if place else earlier))
+            for place, (inputs, digest) in enumerate(_digests(gpu, evidence))
+        ]
+        return min(counts, key=lambda votes: verdict_of(votes).rank, default=Votes())
+
+
+def _comparable_key(gpu: Gpu, evidence: Evidence) -> str:
+    return f"{gpu.model} {gpu.driver} {evidence.digest_key}"
+
+
+def past_digests(row: GpuResult) -> dict[str, str]:
+    """What a successful run leaves to witness for or against the card's later ones. Short, since each run stores it."""
+    given = (result.evidence for result in row.actions if result.evidence and has_vote(result.evidence))
+    return {short_key(row.gpu, evidence): evidence.digest for evidence in given} if row.verdict.is_success else {}
+
+
+def short_key(gpu: Gpu, evidence: Evidence) -> str:
+    return names.digest(_comparable_key(gpu, evidence), 8)
+
+
+def has_vote(evidence: Evidence) -> bool:
+    return bool(evidence.digest and not evidence.wrong and not evidence.trouble)
+
+
+def verdict_of(votes: Votes) -> Verdict:
+    """Two cards are not broken in just the same way, so a digest that is shared convicts nobody."""
+    witnesses = votes.against + votes.earlier
+    if not witnesses or votes.agree >= witnesses:
+        return Verdict.PASS
+    return Verdict.FAIL if witnesses >= 2 and not votes.agree else Verdict.ERROR
+
+
+def finding_of(votes: Votes, results: str) -> Finding | None:
+    """`results` names what the digests are of."""
+    verdict = verdict_of(votes)
+    if verdict is Verdict.PASS:
+        return None
+    gpus, runs = _some(votes.against, "like GPU"), _some(votes.earlier, "earlier run")
+    witnesses = " and ".join(filter(None, (gpus, runs and f"{runs} of this card")))
+    if verdict is Verdict.FAIL:
+        return Finding(
+            verdict, f"its {results} differ from those on which {witnesses} agree", REPLACE, Cause.WRONG_ANSWER
+        )
+    if votes.agree:
+        sentence = (
+            f"its {results} agree with those of {_some(votes.agree, 'like GPU')}, and differ from those of {gpus}"
+        )
+        return Finding(verdict, sentence, "Look for what the two groups do not share: image, firmware or settings.")
+    sentence = f"its {results} differ from those of {witnesses}, and no majority says which is wrong"
+    return Finding(verdict, sentence, _MORE_WITNESSES)
+
+
+def _digests(gpu: Gpu, evidence: Evidence) -> Iterator[tuple[Hashable, str]]:
+    """Each with what names its inputs. That of the fixed inputs comes first."""
+    if has_vote(evidence):
+        key = _comparable_key(gpu, evidence)
+        yield key, evidence.digest
+        yield from (((key, evidence.seed, group), digest) for group, digest in enumerate(evidence.digests))
+
+
+def _count(voters: dict[str, set[Hashable]], voter: Hashable, digest: str, earlier: Counter[str]) -> Votes:
+    others = {given: len(group) - (voter in group) for given, group in voters.items()}
+    agree = others.get(digest, 0)
+    # Another card's word outweighs this one's own past, which may be where it was wrong.
+    rivals = [(others.get(given, 0), 0 if agree else earlier[given]) for given in {*others, *earlier} - {digest}]
+    against, before = max(rivals, key=lambda rival: (sum(rival), rival), default=(0, 0))
+    return Votes(agree=agree, against=against, earlier=before)
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count > 1)}" if count else ""

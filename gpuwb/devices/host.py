@@ -55,7 +55,7 @@ def pattern_words(pattern: Pattern, first_word: int, count: int) -> Words:
 class HostDevice:
     """The `cpu` back end: the host's processor, and a modest share of its memory."""
 
-    sizes = Sizes(products_in_batch=8, block_bytes=128 << 20, transfer_bytes=0)
+    sizes = Sizes(products_in_batch=24, block_bytes=128 << 20, transfer_bytes=0)
     formats: Mapping[Precision, Format] = FORMATS
     has_host_link = False
 

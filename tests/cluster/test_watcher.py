@@ -20,7 +20,7 @@ from gpuwb.workbench.frames import rows_of
 from gpuwb.workbench.reported import watch_reported
 from gpuwb.workbench.watch import MOST_REPORTS, Watch
 from gpuwb.workbench.watch_options import WatchOptions
-from tests.commands import command, rows
+from tests.commands import command, refusal, rows
 from tests.configs import config, config_map
 from tests.conftest import H100, MI300X
 from tests.health.test_pre_start import Tenant, checked, workload
@@ -230,6 +230,19 @@ def test_one_pass_through_the_notebook(wb, sandbox, rack, tmp_path):
     (row,) = rows("watch", "--once", "-l", rack.selector, "--report", "w.html", status=1)
     assert (row["node"], row["gpu"], row["verdict"], row["trigger"]) == (name, 1, "fail", AUTO.lower())
     assert row["uuid"] in (tmp_path / "w.html").read_text()
+
+
+def test_fail_on_warn_makes_a_warning_exit_1_in_watch_run_and_attach(wb, sandbox, rack):
+    name = rack(faults={1: "ecc-off"})
+    found = rows("run", "mem", "--node", name, "--fail-on", "warn", status=1)
+    assert [row["verdict"] for row in found] == ["pass", "warn"]
+    rows("attach", found[0]["campaign"], "--fail-on", "warn", status=1)
+    rows("attach", found[0]["campaign"])
+    sandbox.set_health(name, 1, healthy=False)
+    (row,) = rows("watch", "--once", "-l", rack.selector, "--fail-on", "warn", status=1)
+    assert row["verdict"] == "warn"
+    assert "add --once" in refusal("watch", "--fail-on", "warn")
+    assert "gpuwb attach" in refusal("run", "--detach", "--fail-on", "warn")
 
 
 def test_a_device_config_gives_the_selector_tolerations_and_config(

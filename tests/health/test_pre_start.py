@@ -16,7 +16,7 @@ from gpuwb.cluster.pre_start_manifest import Check, add_check
 from gpuwb.health.fleet import FleetReader, Sources
 from gpuwb.model.cases import Backend, Case
 from gpuwb.model.orders import Order
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.verdicts import FailOn, Verdict
 from gpuwb.runner.pre_start import Latch
 from tests.commands import gpuwb, refusal, rows
 from tests.conftest import H100, MI300X
@@ -252,9 +252,21 @@ def test_logs_are_pruned_by_age_and_size_and_a_latch_binds_one_pod(monkeypatch):
     assert "has failed before" in gpuwb("check", "quick", "--device", "sim", status=1).stderr
 
 
+def test_with_fail_on_warn_a_warning_holds_the_workload_and_is_latched(monkeypatch):
+    Path("logs").mkdir()
+    for name, value in {"TEST_TRIGGER": "pre_start_job_check", "LOG_MOUNT_DIR": "logs", "POD_UID": "one"}.items():
+        monkeypatch.setenv(name, value)
+    check = ("check", "quick", "--device", "sim", "--on-error", "allow")
+    simulate(monkeypatch, "ecc-off", "crash")
+    gpuwb(*check)
+    gpuwb(*check, "--fail-on", "warn", status=1)
+    simulate(monkeypatch, None)
+    assert "has failed before" in gpuwb(*check, "--fail-on", "warn", status=1).stderr
+
+
 def test_only_the_run_that_set_a_latch_can_take_it_back(tmp_path, monkeypatch):
     monkeypatch.setenv("POD_UID", "one")
-    latch = Latch(tmp_path)
+    latch = Latch(tmp_path, FailOn.FAIL)
 
     def held_after(run, verdict):
         latch.note(Order(run=run, node="n", case=Case(), recipe={}, device=Backend.SIM).untested(verdict, "why"))

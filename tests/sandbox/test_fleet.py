@@ -66,3 +66,13 @@ def test_a_mistake_is_named_with_its_file(tmp_path, fields, cause):
 def test_the_built_in_fleet_is_valid_and_has_both_vendors():
     check_fleet(DEFAULT_FLEET)
     assert {node.model.split()[0] for node in DEFAULT_FLEET} == {"NVIDIA", "AMD"}
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "why"),
+    [("NVIDIA L4", "link-down", "without NVLinks"), ("AMD Instinct MI300X", "gsp-timeout", "only NVIDIA's driver")],
+)
+def test_a_fault_that_the_model_cannot_have_is_refused(tmp_path, model, fault, why):
+    (tmp_path / "fleet.yaml").write_text(f"nodes: [{{name: a, model: {model}, gpus: 2, faults: {{1: {fault}}}}}]")
+    with pytest.raises(UsageError, match=f"node a: GPU 1 .* cannot have the fault {fault}: .*{why}"):
+        read_fleet(tmp_path / "fleet.yaml")

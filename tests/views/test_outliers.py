@@ -62,13 +62,21 @@ def test_an_evenly_slow_rack_still_meets_the_floor(past, here):
 
 
 def test_unlike_gpus_are_not_peers_and_no_peers_is_no_pass(past, here):
-    past.campaign("sweep", 1, {"a": SOUND, "capped": [Card(0.7, power_limit_w=400)], "amd": [Card(model=MI300X)] * 2})
+    past.campaign("sweep", 1, {"a": SOUND, "amd": [Card(model=MI300X)] * 2})
 
     found = here.outliers()
 
     states = found.table().groupby("node")["state"].unique().map(list).to_dict()
-    assert states == {"a": ["sound"], "capped": ["unjudged"], "amd": ["unjudged"]}
+    assert states == {"a": ["sound"], "amd": ["unjudged"]}
     assert (found.verdict, found.exit_status) == ("skipped", 3)
+
+
+def test_a_power_cap_that_nobody_declared_is_the_cause_and_no_excuse(past, here):
+    past.campaign("sweep", 1, {"a": SOUND, "capped": [Card(0.7, power_limit_w=400)]})
+
+    (row,) = slow_of(here.outliers()).itertuples()
+
+    assert (row.node, row.cause) == ("capped", "a power cap of 400 W, where the default limit is 700 W")
 
 
 def test_a_throttled_gpu_is_slow_even_with_no_peers(past, here):

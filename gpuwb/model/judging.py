@@ -12,10 +12,10 @@ from gpuwb.model.judging_peers import judge_peers
 from gpuwb.model.judging_readings import judge_readings, judge_unread
 from gpuwb.model.limits import SiteLimit, figures_of, is_slice
 from gpuwb.model.recipes import Recipe, recipe_from_data
-from gpuwb.model.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, Trouble
+from gpuwb.model.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, Trouble, Votes
 from gpuwb.model.sheet import REPLACE, RETRY, Finding, Sheet, name_of
 from gpuwb.model.verdicts import Verdict, worst
-from gpuwb.model.votes import Poll, finding_of
+from gpuwb.model.votes import Ballot, Poll, finding_of
 
 _NO_EVIDENCE = Evidence(trouble=Trouble.SET_UP, detail="it left no evidence")
 _OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try another driver or image, and report it."
@@ -41,10 +41,8 @@ def judge_step(
 ) -> list[ActionResult]:
     """Judges one action of one iteration, on all GPUs of a machine together."""
     sheets = [Sheet(action, gpu, result.evidence or _NO_EVIDENCE, site_limits) for gpu, result in results]
-    judged, poll = [], Poll()
-    for sheet in sheets:
-        poll.add(sheet, sheet.gpu, sheet.evidence)
-    for sheet, (_, result) in zip(sheets, results, strict=True):
+    judged, ballots = [], [Ballot(sheet, sheet.gpu, sheet.evidence) for sheet in sheets]
+    for sheet, (_, result), votes in zip(sheets, results, Poll(ballots).count(ballots), strict=True):
         like = [other for other in sheets if other is not sheet and other.gpu.model == sheet.gpu.model]
         evidence = sheet.evidence
         judge_counters(sheet, result.seconds)
@@ -54,7 +52,7 @@ def judge_step(
         is_complete = evidence.rounds and not evidence.trouble
         # A wrong answer stands, whatever else is missing.
         if evidence.wrong or (is_complete and not action.measures(Measures.PEER_COPIES)):
-            _judge_answers(sheet, like, poll)
+            _judge_answers(sheet, like, votes)
         elif is_complete:
             judge_peers(sheet, sheets)
         if is_complete:
@@ -153,7 +151,7 @@ def _lacks_its_power_limit(gpu: Gpu) -> bool:
     return gpu.power_limit_w is None and gpu.vendor == "nvidia" and not is_slice(gpu) and bool(figures_of(gpu.model))
 
 
-def _judge_answers(sheet: Sheet, like: Sequence[Sheet], poll: Poll) -> None:
+def _judge_answers(sheet: Sheet, like: Sequence[Sheet], votes: Votes) -> None:
     evidence, noun = sheet.evidence, _what_is_checked(sheet)
     # A GPU that crashed, or is lost, gave no answer to compare.
     like = [other for other in like if other.evidence.rounds or other.evidence.wrong]
@@ -166,7 +164,7 @@ def _judge_answers(sheet: Sheet, like: Sequence[Sheet], poll: Poll) -> None:
     sheet.count(f"wrong_{noun}s", evidence.wrong, verdict, "every answer must be right")
     sheet.show("checked_products" if noun == "product" else "checked_rounds", evidence.rounds)
     if not evidence.wrong:
-        _judge_digest(sheet, like, poll)
+        _judge_digest(sheet, like, votes)
         return
     found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
     if verdict is Verdict.FAIL:
@@ -190,11 +188,11 @@ def _what_is_voted_on(action: Action) -> str:
     return "special functions' results" if action.measures(Measures.UNIT_RESULTS) else "random products"
 
 
-def _judge_digest(sheet: Sheet, like: Sequence[Sheet], poll: Poll) -> None:
+def _judge_digest(sheet: Sheet, like: Sequence[Sheet], votes: Votes) -> None:
     own, results = sheet.evidence, _what_is_voted_on(sheet.action)
     if not own.digest and any(other.evidence.digest for other in like):
         sheet.find(Verdict.ERROR, f"its {results} left no digest to compare with like GPUs'", RETRY)
-    elif finding := finding_of(own.votes or poll.count(sheet, sheet.gpu, own), results):
+    elif finding := finding_of(own.votes or votes, results):
         sheet.find(*finding)
 
 

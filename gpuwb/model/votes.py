@@ -5,7 +5,8 @@ compared, so an upgrade blames nobody.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from gpuwb.model import names
 from gpuwb.model.records import Cause, Evidence, Gpu, GpuResult, Votes
@@ -15,32 +16,42 @@ from gpuwb.model.verdicts import Verdict
 _MORE_WITNESSES = "Test it in one run with at least two more GPUs of its model, on this node or on others."
 
 
+class Ballot(NamedTuple):
+    voter: Hashable
+    gpu: Gpu
+    evidence: Evidence
+    # The card's own earlier digests of the fixed inputs.
+    earlier: Sequence[str] = ()
+
+
 class Poll:
     """Each GPU has one vote for each digest that it gave, however often."""
 
-    def __init__(self) -> None:
+    def __init__(self, ballots: Iterable[Ballot]) -> None:
         self._voters: dict[Hashable, dict[str, set[Hashable]]] = defaultdict(lambda: defaultdict(set))
+        for ballot in ballots:
+            for inputs, digest in _digests(ballot):
+                self._voters[inputs][digest].add(ballot.voter)
 
-    def add(self, voter: Hashable, gpu: Gpu, evidence: Evidence) -> None:
-        for inputs, digest in _digests(gpu, evidence):
-            self._voters[inputs][digest].add(voter)
+    def is_settled(self, ballot: Ballot) -> bool:
+        """Whether another GPU shares its digest, and none gave a different one. Far quicker than counting."""
+        groups = [self._voters[inputs] for inputs, _ in _digests(ballot)]
+        return all(len(voters) == 1 for voters in groups) and len(groups[0][ballot.evidence.digest]) > 1
 
-    def is_settled(self, gpu: Gpu, evidence: Evidence) -> bool:
-        """Whether another GPU shares its digest, and none gave a different one. Far quicker than `count`."""
-        groups = [self._voters[inputs] for inputs, _ in _digests(gpu, evidence)]
-        return all(len(voters) == 1 for voters in groups) and len(groups[0].get(evidence.digest, ())) > 1
-
-    def count(self, voter: Hashable, gpu: Gpu, evidence: Evidence, earlier: Sequence[str] = ()) -> Votes:
-        """For the digest of this evidence that stands worst. `earlier` holds the card's own, for the fixed inputs."""
-        counts = [
-            _count(self._voters[inputs], voter, digest, Counter(() if place else earlier))
-            for place, (inputs, digest) in enumerate(_digests(gpu, evidence))
+    def count(self, ballots: Sequence[Ballot]) -> list[Votes]:
+        """For each ballot, the votes on its digest that stands worst. A GPU that fails casts no doubt on another."""
+        counted = [(ballot, self._count(ballot, set())) for ballot in ballots]
+        failed = {ballot.voter for ballot, votes in counted if verdict_of(votes) is Verdict.FAIL}
+        return [
+            self._count(ballot, failed) if failed and ballot.voter not in failed else votes for ballot, votes in counted
         ]
+
+    def _count(self, ballot: Ballot, left_out: set[Hashable]) -> Votes:
+        counts, silent = [], left_out | {ballot.voter}
+        for place, (inputs, digest) in enumerate(_digests(ballot)):
+            others = {given: len(group) - len(group & silent) for given, group in self._voters[inputs].items()}
+            counts.append(_votes(others, digest, Counter(() if place else ballot.earlier)))
         return min(counts, key=lambda votes: verdict_of(votes).rank, default=Votes())
-
-
-def _comparable_key(gpu: Gpu, evidence: Evidence) -> str:
-    return f"{gpu.model} {gpu.driver} {evidence.digest_key}"
 
 
 def past_digests(row: GpuResult) -> dict[str, str]:
@@ -85,16 +96,19 @@ def finding_of(votes: Votes, results: str) -> Finding | None:
     return Finding(verdict, sentence, _MORE_WITNESSES)
 
 
-def _digests(gpu: Gpu, evidence: Evidence) -> Iterator[tuple[Hashable, str]]:
+def _comparable_key(gpu: Gpu, evidence: Evidence) -> str:
+    return f"{gpu.model} {gpu.driver} {evidence.digest_key}"
+
+
+def _digests(ballot: Ballot) -> Iterator[tuple[Hashable, str]]:
     """Each with what names its inputs. That of the fixed inputs comes first."""
-    if has_vote(evidence):
-        key = _comparable_key(gpu, evidence)
+    if has_vote(evidence := ballot.evidence):
+        key = _comparable_key(ballot.gpu, evidence)
         yield key, evidence.digest
         yield from (((key, evidence.seed, group), digest) for group, digest in enumerate(evidence.digests))
 
 
-def _count(voters: dict[str, set[Hashable]], voter: Hashable, digest: str, earlier: Counter[str]) -> Votes:
-    others = {given: len(group) - (voter in group) for given, group in voters.items()}
+def _votes(others: dict[str, int], digest: str, earlier: Counter[str]) -> Votes:
     agree = others.get(digest, 0)
     # Another card's word outweighs this one's own past, which may be where it was wrong.
     rivals = [(others.get(given, 0), 0 if agree else earlier[given]) for given in {*others, *earlier} - {digest}]

@@ -130,7 +130,7 @@ def test_a_live_config_gives_each_node_its_own_cases_and_all_of_them_run(wb, nod
     assert ran == {
         (plain, "gst_single", 0, "pass", 1),
         (special, "mem", 0, "fail", 1),
-        (special, "mem", 1, "pass", 1),
+        (special, "mem", 1, "interrupted", 1),
         (special, "babel", 1, "pass", 2),
     }
     assert len(view.events(special)) == 2

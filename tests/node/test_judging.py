@@ -231,6 +231,9 @@ def test_random_products_are_compared_among_like_gpus():
     assert verdicts(judge(GEMM, SOUND, odd, SOUND, odd, SOUND)) == ["pass", "error", "pass", "error", "pass"]
     seeded = [replace(SOUND, digests=tuple(digests)) for digests in ("xy", "xyz", "xqz", "x")]
     assert verdicts(judge(GEMM, *seeded)) == ["pass", "pass", "fail", "pass"]
+    # Only the first got as far as the faulty one, whose word against it counts for nothing.
+    seeded = [replace(SOUND, digests=tuple(digests)) for digests in ("xy", "x", "qr")]
+    assert verdicts(judge(GEMM, *seeded)) == ["pass", "pass", "fail"]
     assert verdicts(judge(GEMM, SOUND, replace(SOUND, digest=""))) == ["pass", "error"]
     assert verdicts(judge(GEMM, SOUND, replace(odd, digest_key="another library"))) == ["pass"] * 2
 

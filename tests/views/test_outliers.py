@@ -90,7 +90,7 @@ def test_a_throttled_gpu_is_slow_even_with_no_peers(past, here):
 
 
 def test_a_group_that_is_half_slow_is_not_called_sound(past, here):
-    past.campaign("sweep", 1, {"a": [Card(), Card(), Card(0.7), Card(0.7)]})
+    past.campaign("sweep", 1, {"a": [Card(), Card(), Card(0.75), Card(0.7)]})
 
     assert set(here.outliers().table()["state"]) == {"unjudged"}
 
@@ -113,7 +113,7 @@ def test_an_empty_or_stale_history_is_no_pass(past, here):
 
 
 def test_simulated_results_are_not_pooled_with_hardware(past, here):
-    (relabelled,) = past.records("real", 2, {"real": [Card(0.7)] * 4})
+    (relabelled,) = past.records("real", 2, {"real": [Card(0.8)] * 4})
     past.history.add([replace(relabelled, device=Backend.CUDA, simulated=False)])
     past.campaign("pretend", 1, {"a": SOUND, "b": SOUND})
 
@@ -126,7 +126,7 @@ def test_simulated_results_are_not_pooled_with_hardware(past, here):
 
 
 def test_the_command_lists_and_exits_by_its_finding_only_on_request(past, tmp_path):
-    past.campaign("sweep", 1, {"001": [Card(0.7), *SOUND[1:]]})
+    past.campaign("sweep", 1, {"001": [Card(0.8), *SOUND[1:]]})
 
     (row,) = listed("outliers", "--local", "--report", tmp_path / "slow.html", "--export", tmp_path / "tables")
 

@@ -21,7 +21,7 @@ from gpuwb.model.votes import Ballot, Poll, has_vote, short_key, verdict_of
 
 _log = logging.getLogger(__name__)
 
-# A card's latest successful runs, of any recipe, that may witness.
+# A card's latest runs, of any recipe, that may witness.
 _MOST_EARLIER_RUNS = 30
 
 
@@ -63,9 +63,11 @@ def _entries(record: Record) -> Iterator[_Entry]:
 def _with_their_past(entries: Sequence[_Entry], history: History, before: datetime) -> Iterator[Ballot]:
     """Each ballot with the card's last digest of the same inputs, as often as it gave that in a row."""
     given: dict[tuple[Hashable, str], list[str]] = defaultdict(list)
+    outvoted: dict[Hashable, set[str]] = defaultdict(set)
     uuids = {entry.ballot.gpu.uuid for entry in entries if entry.ballot.gpu.uuid}
     try:
-        for reading in history.last_successes(uuids, before, _MOST_EARLIER_RUNS):
+        for reading in history.last_readings(uuids, before, _MOST_EARLIER_RUNS):
+            outvoted[reading.gpu.uuid].update(reading.outvoted.values())
             for key, digest in reading.digests.items():
                 given[reading.gpu.uuid, key].append(digest)
     except HistoryError as error:
@@ -73,7 +75,8 @@ def _with_their_past(entries: Sequence[_Entry], history: History, before: dateti
     for _, _, verdict, ballot in entries:
         past = given[ballot.voter, short_key(ballot.gpu, ballot.evidence)]
         latest_first = past[: -_MOST_EARLIER_RUNS - 1 : -1]
-        yield ballot._replace(earlier=next((list(same) for _, same in groupby(latest_first)), []))
+        earlier = next((list(same) for _, same in groupby(latest_first)), [])
+        yield ballot._replace(earlier=earlier, outvoted=outvoted[ballot.voter])
         # Its earlier iterations are witnesses too.
         if verdict.is_success:
             past.append(ballot.evidence.digest)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuwb.model.places import pod_path
 from gpuwb.model.records import Link
 
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
@@ -18,6 +19,17 @@ def with_uplink(link: Link, card: Path) -> Link:
     # Each generation about doubles a lane's rate.
     speed, width = min(known, key=lambda hop: hop[1] << hop[0]) if known else (None, None)
     return replace(link, uplink_generation=speed, uplink_width=width)
+
+
+def count_alike(pci: str) -> int:
+    """How many devices of this one's kind the machine has. A container sees them all here, granted or not."""
+
+    def kind(device: Path) -> tuple[str, str]:
+        return text(device / "vendor"), text(device / "device")
+
+    devices = pod_path("/sys/bus/pci/devices")
+    own = kind(devices / pci)
+    return sum(kind(other) == own for other in devices.glob("*")) if all(own) else 0
 
 
 def lanes(path: Path) -> int | None:

@@ -14,7 +14,7 @@ from gpuwb.model.records import ActionResult, Counters, Gpu, GpuResult, Link, Me
 from gpuwb.model.rows import Row
 from gpuwb.model.standing import Standing, recipe_name
 from gpuwb.model.verdicts import Verdict
-from gpuwb.model.votes import past_digests
+from gpuwb.model.votes import outvoted_digests, past_digests
 
 _LINK_RATES = ("host_to_device_rate", "device_to_host_rate", "peer_rate")
 
@@ -53,6 +53,7 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     link: Link | None = None
     counters: Counters | None = None
     digests: dict[str, str] = {}
+    outvoted: dict[str, str] = {}
     versions: dict[str, str] = {}
 
     @property
@@ -99,6 +100,7 @@ def readings_of(record: Record) -> list[Reading]:
                 link=next((item.link for item in evidence if item.link), None),
                 counters=next((item.after for item in evidence if item.after), None),
                 digests=past_digests(result),
+                outvoted=outvoted_digests(result, record),
                 versions=record.versions,
             )
         )
@@ -114,7 +116,10 @@ def rate_name(action: str, measurement: str) -> str | None:
 
 def _has_declared_cap(result: GpuResult) -> bool:
     shown = (item for action in result.actions for item in action.measurements if item.name == "power_limit")
-    return is_power_capped(result.gpu) and any(item.verdict is Verdict.PASS for item in shown)
+    return is_power_capped(result.gpu) and any(
+        item.verdict is Verdict.PASS and item.limit and (item.limit.at_least or not item.limit.at_most)
+        for item in shown
+    )
 
 
 def _rates(result: GpuResult, pulsed: set[str]) -> dict[str, Rate]:

@@ -178,10 +178,10 @@ class History:
                    WHERE {where} AND {JUDGED} AND uuid IS NOT NULL GROUP BY +uuid, recipe_name"""
         return self._readings(f"SELECT id, {_READING} FROM ({ends}) AS results ORDER BY time, id", *values)
 
-    def last_successes(self, uuids: Iterable[str], before: datetime, most: int) -> list[Reading]:
-        """Each of these cards' last runs that passed or warned, oldest first."""
+    def last_readings(self, uuids: Iterable[str], before: datetime, most: int) -> list[Reading]:
+        """Each of these cards' last runs that gave it a verdict, oldest first."""
         ranked = f"""SELECT id, time, row_number() OVER (PARTITION BY uuid ORDER BY time DESC) AS age FROM results
-                     WHERE uuid COLLATE NOCASE {_IN_LIST} AND time < ? AND verdict IN ('pass', 'warn')"""
+                     WHERE uuid COLLATE NOCASE {_IN_LIST} AND time < ? AND {JUDGED}"""
         query = f"SELECT id, {_READING} FROM ({ranked}) AS results WHERE age <= ? ORDER BY time, id"
         return self._readings(query, as_json(list(uuids)), stamp(before), most)
 

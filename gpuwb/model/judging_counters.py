@@ -8,6 +8,9 @@ from gpuwb.model.xids import READ_LINE, RECOVERY_XID, RESET, recovery_request, r
 _RESET = "Drain the node and reset the GPU, which completes the repair."
 _WATCH_MEMORY = "Run `mem` again, and have the GPU replaced if the count keeps growing."
 _RESEAT = "Reseat the card and its cables or bridges, and test again."
+_RESET_AMD = (
+    "Drain the node, reset the GPU (`amd-smi reset --gpureset`) or reboot, and test it before it gets work again."
+)
 _ENABLE_ECC = "Turn it on with `nvidia-smi -e 1` (on AMD, remove amdgpu's ras_enable or ras_mask option), and reboot."
 _WATCHED = {
     "corrected_errors": ("corrected memory errors grew by", _WATCH_MEMORY),
@@ -45,7 +48,7 @@ def judge_counters(sheet: Sheet, seconds: float | None) -> None:
     elif earlier := before.uncorrectable_errors or after.uncorrectable_errors:
         # A reset clears the counter and retires the bad memory, so a pass after it closes this failure.
         sentence = f"{earlier} uncorrectable ECC error{'s' * (earlier > 1)} from before the test, and no reset since"
-        sheet.find(Verdict.FAIL, sentence, RESET)
+        sheet.find(Verdict.FAIL, sentence, _RESET_AMD if sheet.gpu.vendor == "amd" else RESET)
     for counter, (what, step) in _WATCHED.items():
         if (growth := _growth(before, after, counter)) is not None:
             sheet.hold(f"new_{counter}", growth, what, step)

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 
 from gpuwb.model.limits import Bounds, figures_of, is_slice
 from gpuwb.model.records import Counters
-from gpuwb.model.sheet import Sheet, breach
+from gpuwb.model.sheet import Sheet, name_of
 from gpuwb.model.verdicts import Verdict
 
-CHECK_LINKS = (
-    "Drain the node, restart nvidia-fabricmanager if it has NVSwitches, and reset its GPUs. "
-    "If the links stay down, have the GPU reseated or the baseboard replaced."
-)
+_RESET_GPUS = {
+    "amd": "Drain the node and reset its GPUs with `amd-smi reset --gpureset`.",
+    "nvidia": "Drain the node, restart nvidia-fabricmanager if it has NVSwitches, and reset its GPUs.",
+}
 CHECK_BRIDGE = "Power the node down and reseat the card's bridges."
 # A cube mesh has eight GPUs. A virtual machine with one half of it lacks each GPU's links to the other half.
 _MESH_GPUS, _LINKS_TO_OTHER_HALF = 8, 2
+_MOST_GPUS_WITHOUT_A_SWITCH = 4
 
 
 def judge_nvlinks(sheet: Sheet, like: Sequence[Sheet]) -> None:
@@ -26,11 +27,14 @@ def judge_nvlinks(sheet: Sheet, like: Sequence[Sheet]) -> None:
     up, down = state.nvlinks_up, ", ".join(map(str, state.nvlinks_down))
     name = "XGMI link" if sheet.gpu.vendor == "amd" else "NVLink"
     which = f"{name} {down} is down" if len(state.nvlinks_down) == 1 else f"{name}s {down} are down"
-    if bounds := _bounds(sheet, state):
+    if culprit := _other_end(sheet, like):
+        sheet.show("nvlinks_up", up, note=f"its other links lead to {name_of(culprit.gpu.index, culprit.gpu.uuid)}")
+    elif bounds := _bounds(sheet, state):
         verdict, least = sheet.measure(bounds, "nvlinks_up", up)
         if least is not None:
             count = f"{up} of {least:g} {name}s are up" if up < least else f"{up} {name}s are up"
-            sheet.find(verdict, f"{which}: {count}" if up and down else count, CHECK_LINKS)
+            ends = " The fault may be at either end of a link." * _may_lack_a_switch(sheet)
+            sheet.find(verdict, f"{which}: {count}" if up and down else count, step_for_links(sheet) + ends)
     elif up:
         sheet.show("nvlinks_up", up)
         most = max((other.nvlinks_up or 0 for other in map(worst_state, like) if other), default=0)
@@ -38,10 +42,34 @@ def judge_nvlinks(sheet: Sheet, like: Sequence[Sheet]) -> None:
             sheet.find(Verdict.WARN, f"{which}: {up} are up, and a like GPU has {most}", CHECK_BRIDGE)
 
 
-def lacks_links(sheet: Sheet) -> bool:
+def lacks_links(sheet: Sheet, everyone: Sequence[Sheet]) -> bool:
+    """Through its own fault, as far as can be told."""
+    return bool(_missing(sheet)) and not _other_end(sheet, [other for other in everyone if other is not sheet])
+
+
+def step_for_links(sheet: Sheet) -> str:
+    reset = _RESET_GPUS["amd" if sheet.gpu.vendor == "amd" else "nvidia"]
+    return f"{reset} If the links stay down, have the GPU reseated or the baseboard replaced."
+
+
+def _missing(sheet: Sheet) -> float:
     state = worst_state(sheet)
     bounds = state and _bounds(sheet, state)
-    return bool(state and bounds and breach(state.nvlinks_up or 0, bounds)[0] is not Verdict.PASS)
+    return max(0, (bounds.warn_below or bounds.fail_below or 0) - (state.nvlinks_up or 0)) if state and bounds else 0
+
+
+def _may_lack_a_switch(sheet: Sheet) -> bool:
+    is_small = sheet.evidence.node_gpus <= _MOST_GPUS_WITHOUT_A_SWITCH
+    return is_small or sheet.gpu.vendor == "amd" or "cube_mesh" in figures_of(sheet.gpu.model)
+
+
+def _other_end(sheet: Sheet, like: Sequence[Sheet]) -> Sheet | None:
+    """With no switch a dead link is down at both ends. Gives the GPU whose dead links account for several others'."""
+    if not (_missing(sheet) and like and _may_lack_a_switch(sheet)):
+        return None
+    worst = max(like, key=_missing)
+    rest = [count for other in (sheet, *like) if other is not worst and (count := _missing(other))]
+    return worst if len(rest) > 1 and sum(rest) == _missing(worst) else None
 
 
 def is_on_baseboard(sheet: Sheet) -> bool:

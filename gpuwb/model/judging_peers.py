@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median_high
 
-from gpuwb.model.judging_nvlinks import CHECK_BRIDGE, CHECK_LINKS, is_on_baseboard, lacks_links, worst_state
+from gpuwb.model.judging_nvlinks import CHECK_BRIDGE, is_on_baseboard, lacks_links, step_for_links, worst_state
 from gpuwb.model.limits import Bounds, SiteLimit, figures_of
 from gpuwb.model.records import Cause, PeerCopy
 from gpuwb.model.sheet import REPLACE, RETRY, Sheet, breach, name_of
@@ -25,7 +25,7 @@ def judge_peers(sheet: Sheet, everyone: Sequence[Sheet]) -> None:
     matrix = [(frozenset((row.gpu.uuid, copy.uuid)), copy) for row in everyone for copy in row.evidence.peers]
     _judge_data(sheet, matrix, heard={row.gpu.uuid for row in everyone if row.evidence.peers})
     # A GPU whose links are down has failed on that, and explains whatever is slow or indirect between it and a peer.
-    unlinked = {row.gpu.uuid for row in everyone if lacks_links(row)} - {sheet.gpu.uuid}
+    unlinked = {row.gpu.uuid for row in everyone if lacks_links(row, everyone)} - {sheet.gpu.uuid}
     unexplained = [(pair, copy) for pair, copy in matrix if not pair & unlinked]
     _judge_routes(sheet, unexplained)
     if sheet.evidence.peers and all(map(_rate, sheet.evidence.peers)):
@@ -59,6 +59,8 @@ def _judge_data(sheet: Sheet, matrix: Sequence[tuple[_Pair, PeerCopy]], heard: s
 def _judge_routes(sheet: Sheet, matrix: Sequence[tuple[_Pair, PeerCopy]]) -> None:
     indirect = {pair for pair, copy in matrix if not copy.direct}
     pairs, uuid = {pair for pair, _ in matrix}, sheet.gpu.uuid
+    if isinstance(declared := sheet.bounds("nvlinks_up"), SiteLimit) and declared.is_lifted:
+        return
     if not is_on_baseboard(sheet):
         state, own = worst_state(sheet), {pair for pair in pairs if uuid in pair}
         # Its bridge may lead to a GPU that is not in this test.
@@ -71,7 +73,7 @@ def _judge_routes(sheet: Sheet, matrix: Sequence[tuple[_Pair, PeerCopy]]) -> Non
     is_as_wired = len(own) <= _UNLINKED_IN_A_MESH and (len(pairs) < 3 or indirect != pairs)
     if own and not (is_as_wired and figures_of(sheet.gpu.model).get("cube_mesh")):
         sentence = f"copies with {_partners(sheet, own)} go through the host, although its baseboard links them"
-        sheet.find(Verdict.FAIL, sentence, f"Check the machine's IOMMU and PCIe ACS settings. {CHECK_LINKS}")
+        sheet.find(Verdict.FAIL, sentence, f"Check the machine's IOMMU and PCIe ACS settings. {step_for_links(sheet)}")
 
 
 def _rate(copy: PeerCopy) -> float | None:

@@ -71,7 +71,7 @@ def judge_unread(sheet: Sheet) -> None:
         limit = sheet.bounds(name)
         if shown.get(name) is not None or not isinstance(limit, SiteLimit):
             continue
-        if {limit.fail_below, limit.warn_below, limit.warn_above, limit.fail_above} != {None}:
+        if not limit.is_lifted:
             if name not in shown:
                 sheet.show(name, None, note=_UNREPORTED)
             step = "Give that limit a `model`, if this one has no such sensor."

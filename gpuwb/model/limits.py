@@ -77,6 +77,10 @@ class SiteLimit(Bounds, frozen=True, kw_only=True, omit_defaults=True):
         if not all(map(math.isfinite, given)) or given != sorted(given):
             raise ValueError("the bounds must be numbers that rise: fail_below, warn_below, warn_above, fail_above")
 
+    @property
+    def is_lifted(self) -> bool:
+        return {self.fail_below, self.warn_below, self.warn_above, self.fail_above} == {None}
+
 
 class Provenance(StrEnum):
     MEASURED = "measured"
@@ -154,11 +158,12 @@ def is_power_capped(gpu: Gpu) -> bool:
 
 
 def has_declared_power_cap(gpu: Gpu, site_limits: Sequence[SiteLimit]) -> bool:
-    """A recipe declares a cap with a limit on `power_limit` that the GPU meets."""
+    """A recipe declares a cap with a lower limit on `power_limit` that the GPU meets, or by lifting that limit."""
     declared = bounds_for("power_limit", gpu, site_limits)
     if not (isinstance(declared, SiteLimit) and gpu.power_limit_w and is_power_capped(gpu)):
         return False
-    return gpu.power_limit_w >= max(declared.warn_below or 0, declared.fail_below or 0)
+    least = declared.fail_below if declared.warn_below is None else declared.warn_below
+    return declared.is_lifted if least is None else gpu.power_limit_w >= least
 
 
 def bounds_for(measurement: str, gpu: Gpu, site_limits: Sequence[SiteLimit] = ()) -> Bounds | None:

@@ -156,7 +156,7 @@ def _check_site_recipe(recipe: Recipe, path: Path) -> None:
         if subject in seen:
             raise UsageError(f"{place}: the limit on {limit.measurement} is given twice: put its bounds in one")
         seen.add(subject)
-        if {limit.fail_below, limit.warn_below, limit.warn_above, limit.fail_above} == {None}:
+        if limit.is_lifted:
             _log.warning("%s has no bound, so it lifts the limit on %s", place, limit.measurement)
         if limit.model is not None and model_from_label(limit.model) is None:
             hint = suggestion(limit.model, model_names())

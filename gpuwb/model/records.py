@@ -146,6 +146,9 @@ class Votes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     # The largest group of other GPUs that share a different one, and this card's own earlier runs that gave that one.
     against: int = 0
     earlier: int = 0
+    # Whether the digest is one of new seeds, and whether an earlier run was failed for this very digest.
+    seeded: bool = False
+    outvoted: bool = False
 
 
 class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

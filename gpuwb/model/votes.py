@@ -5,11 +5,13 @@ compared, so an upgrade blames nobody.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwb.model import names
-from gpuwb.model.records import Cause, Evidence, Gpu, GpuResult, Votes
+from gpuwb.model.records import Cause, Evidence, Gpu, GpuResult, Record, Votes
 from gpuwb.model.sheet import REPLACE, Finding
 from gpuwb.model.verdicts import Verdict
 
@@ -20,8 +22,9 @@ class Ballot(NamedTuple):
     voter: Hashable
     gpu: Gpu
     evidence: Evidence
-    # The card's own earlier digests of the fixed inputs.
+    # The card's own earlier digests of the fixed inputs: those that passed, and those that it was failed for.
     earlier: Sequence[str] = ()
+    outvoted: Collection[str] = ()
 
 
 class Poll:
@@ -50,7 +53,8 @@ class Poll:
         counts, silent = [], left_out | {ballot.voter}
         for place, (inputs, digest) in enumerate(_digests(ballot)):
             others = {given: len(group) - len(group & silent) for given, group in self._voters[inputs].items()}
-            counts.append(_votes(others, digest, Counter(() if place else ballot.earlier)))
+            votes = _votes(others, digest, Counter(() if place else ballot.earlier))
+            counts.append(replace(votes, seeded=place > 0, outvoted=digest in ballot.outvoted and not votes.agree))
         return min(counts, key=lambda votes: verdict_of(votes).rank, default=Votes())
 
 
@@ -58,6 +62,18 @@ def past_digests(row: GpuResult) -> dict[str, str]:
     """What a successful run leaves to witness for or against the card's later ones. Short, since each run stores it."""
     given = (result.evidence for result in row.actions if result.evidence and has_vote(result.evidence))
     return {short_key(row.gpu, evidence): evidence.digest for evidence in given} if row.verdict.is_success else {}
+
+
+def outvoted_digests(row: GpuResult, record: Record) -> dict[str, str]:
+    """The digests of the fixed inputs that a card was failed for, so that it cannot pass with them when alone."""
+    failed = [result.evidence for result in row.actions if result.cause is Cause.WRONG_ANSWER and result.evidence]
+    others = (result.evidence for other in record.gpus if other is not row for result in other.actions)
+    shared = {evidence.digest for evidence in others if evidence} if failed else set()
+    return {
+        short_key(row.gpu, evidence): evidence.digest
+        for evidence in filter(has_vote, failed)
+        if evidence.digest not in shared and not (evidence.votes and evidence.votes.seeded)
+    }
 
 
 def short_key(gpu: Gpu, evidence: Evidence) -> str:
@@ -70,6 +86,8 @@ def has_vote(evidence: Evidence) -> bool:
 
 def verdict_of(votes: Votes) -> Verdict:
     """Two cards are not broken in just the same way, so a digest that is shared convicts nobody."""
+    if votes.outvoted:
+        return Verdict.FAIL
     witnesses = votes.against + votes.earlier
     if not witnesses or votes.agree >= witnesses:
         return Verdict.PASS
@@ -81,6 +99,9 @@ def finding_of(votes: Votes, results: str) -> Finding | None:
     verdict = verdict_of(votes)
     if verdict is Verdict.PASS:
         return None
+    if votes.outvoted:
+        sentence = f"its {results} are again those that an earlier run found to be wrong"
+        return Finding(verdict, sentence, "Keep work off this GPU, and have it replaced.", Cause.WRONG_ANSWER)
     gpus, runs = _some(votes.against, "like GPU"), _some(votes.earlier, "earlier run")
     witnesses = " and ".join(filter(None, (gpus, runs and f"{runs} of this card")))
     if verdict is Verdict.FAIL:

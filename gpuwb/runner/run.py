@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from importlib import metadata
 
 from gpuwb.devices.sensors import Sighting
+from gpuwb.devices.sysfs import count_alike
 from gpuwb.model.cases import Backend
 from gpuwb.model.judging import with_early_stops
 from gpuwb.model.orders import Order
@@ -94,7 +95,8 @@ def run_order(
     halt = threading.Event()
     timeout_s = order.case.timeout_s or recipe.default_timeout_s(order.device)
     meetings = Meetings(gpus, min(_MEETING_PATIENCE_S, timeout_s / 2), halt)
-    node_gpus = max(len(sightings), order.inventory.count or 0)
+    on_bus = count_alike(sightings[0].gpu.pci or "") if order.device is Backend.CUDA else 0
+    node_gpus = max(len(sightings), order.inventory.count or 0, on_bus)
     track = Track(
         order.device,
         order.case,

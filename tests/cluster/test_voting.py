@@ -76,6 +76,18 @@ def test_a_card_is_held_to_its_earlier_runs_until_an_upgrade(plant, sound_runs, 
     assert words in reasons(result)
 
 
+def test_a_card_that_was_outvoted_does_not_pass_alone_with_the_same_results(monkeypatch, plant):
+    cards = [simulated_gpu("node", index, H100, fault) for index, fault in enumerate([Fault.RANDOM_ONLY, None, None])]
+    monkeypatch.setenv(SIMULATED_GPUS_VARIABLE, msgspec.json.encode(cards).decode())
+    here = gpuwb.local()
+    assert list(here.test("quick", device="sim").wait().table()["verdict"]) == ["fail", "pass", "pass"]
+    plant(Fault.RANDOM_ONLY, driver=None)
+    alone = here.test("quick", device="sim").wait()
+    assert (alone.verdict, "again those that an earlier run found to be wrong" in reasons(alone)) == ("fail", True)
+    plant(driver=None)
+    assert here.test("quick", device="sim").wait().verdict == "pass"
+
+
 def run_on(plant, node, fault=None, driver="580"):
     plant(fault, node, driver)
     return run_order(replace(order_for("quick"), run=node, node=node, campaign="shared"))

@@ -76,6 +76,15 @@ def test_power_limits_links_and_flags_are_read_from_nvml(machine):
     assert flags(bare) == [None, (), None, False, False]
 
 
+@pytest.mark.parametrize(("on_bus", "verdict"), [(1, "pass"), (8, "fail")])
+def test_dead_links_are_excused_by_the_machines_gpus_not_by_those_that_are_visible(machine, on_bus, verdict):
+    machine.add_nvidia(name=H100, **{f"field_165_{link}": 0 for link in range(18)})
+    for place in range(on_bus):
+        files = {"vendor": "0x10de", "device": "0x2330"}
+        write_files(machine.folder / f"sys/bus/pci/devices/0000:{0x1A + place:02x}:00.0", files)
+    assert run_order(order_for([brief("memory")], "cuda")).verdict == verdict
+
+
 def test_the_narrowest_hop_above_a_cards_switch_is_read(machine):
     machine.add_nvidia()
     folder = machine.folder / "sys/devices/pci0000:00"

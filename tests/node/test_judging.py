@@ -149,6 +149,30 @@ def test_a_slice_is_not_judged_by_its_cards_links():
     assert verdicts(judge(GEMM, replace(UNLINKED, node_gpus=56), uuid="MIG-0", power_limit_w=None)) == ["pass"]
 
 
+@pytest.mark.parametrize(
+    ("model", "vendor", "up", "expected"),
+    [
+        ("AMD Instinct MI300X", "amd", [0, *[6] * 7], "fail" + " pass" * 7),
+        ("AMD Instinct MI300X", "amd", [6, 6, *[7] * 6], "fail fail" + " pass" * 6),
+        (H100, "nvidia", [12, 12, 0, 12], "pass pass fail pass"),
+        (H100, "nvidia", [16, 17, 17, *[18] * 5], "fail fail fail" + " pass" * 5),
+    ],
+)
+def test_with_no_switch_the_gpu_that_the_dead_links_share_fails_alone(model, vendor, up, expected):
+    ends = [{"nvlinks_up": count, "nvlinks_down": (0,) * (count < max(7, *up))} for count in up]
+    cards = [replace(counted({}, end), node_gpus=len(up)) for end in ends]
+    results = judge(GEMM, *cards, model=model, vendor=vendor)
+    assert verdicts(results) == expected.split()
+    assert ("nvidia" in "".join(result.next_step for result in results)) == (vendor == "nvidia")
+
+
+def test_lifting_the_limit_on_nvlinks_lets_a_virtual_machine_without_them_pass():
+    matrix = peer_matrix(2, lambda _: 25, direct=lambda _: False)
+    cards = [replace(row, after=UNLINKED.after, node_gpus=2) for row in matrix]
+    lifted = [SiteLimit(measurement=name) for name in ("nvlinks_up", "peer_rate")]
+    assert (verdicts(judge(PEER, *cards)), verdicts(judge(PEER, *cards, limits=lifted))) == (["fail"] * 2, ["pass"] * 2)
+
+
 def test_a_bridged_card_with_fewer_links_than_its_like_warns():
     cards = [replace(counted({}, {"nvlinks_up": up}), node_gpus=3) for up in (12, 8, 0)]
     assert verdicts(judge(GEMM, *cards, model="NVIDIA H100 NVL")) == ["pass", "warn", "pass"]
@@ -161,6 +185,7 @@ def test_a_bridged_card_with_fewer_links_than_its_like_warns():
         (170, [], "fail"),
         (170, [SiteLimit(measurement="power_limit", warn_below=200)], "pass"),
         (170, [SiteLimit(measurement="power_limit", warn_below=300)], "fail"),
+        (170, [SiteLimit(measurement="power_limit", warn_above=700)], "fail"),
         (40, [SiteLimit(measurement="power_limit", warn_below=200)], "fail"),
     ],
 )

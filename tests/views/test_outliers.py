@@ -90,7 +90,7 @@ def test_a_throttled_gpu_is_slow_even_with_no_peers(past, here):
 
 
 def test_a_group_that_is_half_slow_is_not_called_sound(past, here):
-    past.campaign("sweep", 1, {"a": [Card(), Card(), Card(0.75), Card(0.7)]})
+    past.campaign("sweep", 1, {"a": [Card(), Card(), Card(0.75), Card(0.75)]}, "mem")
 
     assert set(here.outliers().table()["state"]) == {"unjudged"}
 

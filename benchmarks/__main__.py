@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gpuwb.devices.processor import identify_processor
-from gpuwb.sandbox.programs import find_programs
+from gpuwb.sandbox.control_plane.programs import find_programs
 
 # Those of one turn run together. Chaos and the soak count rather than time, and mostly wait.
 TURNS = (

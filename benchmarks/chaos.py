@@ -19,11 +19,11 @@ from pathlib import Path
 import psutil
 
 import gpuwb
-from gpuwb.cluster.delivery import records_in
-from gpuwb.cluster.mailbox import open_record
-from gpuwb.cluster.objects import ConfigMap
-from gpuwb.model.records import Origin, Record
-from gpuwb.model.simulated import Fault
+from gpuwb.cluster.client.objects import ConfigMap
+from gpuwb.cluster.results.delivery import records_in
+from gpuwb.cluster.results.record_store import open_record
+from gpuwb.model.gpus.simulated import Fault
+from gpuwb.model.results.records import Origin, Record
 from gpuwb.sandbox.control import Sandbox
 from gpuwb.sandbox.fleet import FleetNode
 

@@ -13,7 +13,7 @@ import numpy as np
 from gpuwb.devices.formats import FORMATS
 from gpuwb.devices.host import HostDevice
 from gpuwb.devices.processor import identify_processor
-from gpuwb.model.actions import Action, Kind, Precision
+from gpuwb.model.recipes.actions import Action, Kind, Precision
 from gpuwb.stress.perform import perform
 from gpuwb.stress.session import Session
 

@@ -20,14 +20,14 @@ from gpuwb.devices.formats import FORMATS
 from gpuwb.devices.protocol import Dimensions, Pattern, Shape
 from gpuwb.devices.sim import SimulatedDevice
 from gpuwb.devices.sim_card import SimulatedCard
-from gpuwb.model.actions import Precision
-from gpuwb.model.cases import Backend, Case
-from gpuwb.model.limits import figures_of, model_names
-from gpuwb.model.orders import Order
-from gpuwb.model.recipes import load_recipe
-from gpuwb.model.records import GpuResult
-from gpuwb.model.simulated import SIMULATED_GPUS_VARIABLE, Fault, SimulatedGpu, simulated_gpu, why_impossible
-from gpuwb.runner.run import run_order
+from gpuwb.model.gpus.simulated import SIMULATED_GPUS_VARIABLE, Fault, SimulatedGpu, simulated_gpu, why_impossible
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.recipes.limits import figures_of, model_names
+from gpuwb.model.recipes.recipe import load_recipe
+from gpuwb.model.recipes.run_spec import RunSpec
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.records import GpuResult
+from gpuwb.runner.engine.run import run_test
 
 EXPECTED: dict[Fault | None, str] = {
     **dict.fromkeys((Fault.STUCK_BIT, Fault.ADDRESS_ALIAS, Fault.WRONG_PRODUCT, Fault.RARE_FLIP), "fail"),
@@ -55,7 +55,7 @@ def run_machine(
     gpus = [simulated_gpu(f"machine-{seed}", index, model, fault) for index, fault in enumerate(shuffled)]
     case, recipe = Case(recipe="acceptance", timeout_s=timeout_s), load_recipe("acceptance")
     with mock.patch.dict(os.environ, {SIMULATED_GPUS_VARIABLE: msgspec.json.encode(gpus).decode()}):
-        record = run_order(Order(run="detection", node="sim", case=case, recipe=recipe.to_data(), device=Backend.SIM))
+        record = run_test(RunSpec(run="detection", node="sim", case=case, recipe=recipe.to_data(), device=Backend.SIM))
     rows = {row.gpu.uuid: row for row in record.gpus}
     return [(gpu.fault, rows[gpu.gpu.uuid]) for gpu in gpus]
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import gpuwb
 from benchmarks import fleet_objects
 from benchmarks.usage import cost
-from gpuwb.cluster.api import EVENTS
-from gpuwb.cluster.connection import Cluster
+from gpuwb.cluster.client.api import EVENTS
+from gpuwb.cluster.client.connection import Cluster
 from gpuwb.sandbox.control import Sandbox
 
 # In this order: the second sync meets the history that the first has filled.

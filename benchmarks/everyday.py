@@ -14,8 +14,8 @@ from pathlib import Path
 import nbformat
 import psutil
 
-from gpuwb.cluster.api import EVENTS
-from gpuwb.model.simulated import Fault
+from gpuwb.cluster.client.api import EVENTS
+from gpuwb.model.gpus.simulated import Fault
 from gpuwb.sandbox.control import Sandbox
 from gpuwb.sandbox.fleet import FleetNode
 

@@ -25,19 +25,19 @@ import pandas as pd
 import gpuwb
 from benchmarks import fleet_objects
 from benchmarks.usage import cost
-from gpuwb.campaign.launching import Launcher
-from gpuwb.campaign.planning import plan_cluster
-from gpuwb.cluster.api import EVENTS, JOBS, LEASES, NODES, PODS, Api
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.jobs import JOB_NAME_LABEL, Assignment, PodSettings, job_manifest
-from gpuwb.cluster.mailbox import deposit
-from gpuwb.cluster.mirror import Mirror
-from gpuwb.cluster.objects import Job, Pod
-from gpuwb.model.records import Origin
-from gpuwb.model.verdicts import Verdict
+from gpuwb.campaign.execution.launching import Launcher
+from gpuwb.campaign.planning.planner import plan_cluster
+from gpuwb.cluster.client.api import EVENTS, JOBS, LEASES, NODES, PODS, Api
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.informer import Informer
+from gpuwb.cluster.client.objects import Job, Pod
+from gpuwb.cluster.jobs.job import JOB_NAME_LABEL, JobPayload, PodSettings, job_manifest
+from gpuwb.cluster.results.record_store import deposit
+from gpuwb.model.results.records import Origin
+from gpuwb.model.results.verdicts import Verdict
 from gpuwb.sandbox.control import Sandbox
-from gpuwb.sandbox.programs import find_programs
-from gpuwb.workbench.options import Options
+from gpuwb.sandbox.control_plane.programs import find_programs
+from gpuwb.workbench.options.campaign import Options
 
 _RESOURCES = {"nodes": NODES, "pods": PODS, "events": EVENTS}
 _METHODS = ("raw fetch", "gpuwb", "typed models", "kubectl")
@@ -139,10 +139,10 @@ def _labelling(api: Api, names: list[str]) -> None:
 class _InstantAgent:
     """Completes each bound pod at once. For a campaign's it first does what the runner would: the record, the Lease."""
 
-    def __init__(self, cluster: Cluster, assignments: dict[str, Assignment]) -> None:
+    def __init__(self, cluster: Cluster, assignments: dict[str, JobPayload]) -> None:
         self._cluster, self._assignments = cluster, assignments
         self._pool, self._seen = ThreadPoolExecutor(8), set[str]()
-        Mirror(cluster.api, cluster.path(PODS), Pod, self._on_pod).start()
+        Informer(cluster.api, cluster.path(PODS), Pod, self._on_pod).start()
 
     def _on_pod(self, pod: Pod, deleted: bool) -> None:
         if pod.spec.node_name and pod.metadata.uid not in self._seen:
@@ -151,18 +151,18 @@ class _InstantAgent:
 
     def _complete(self, pod: Pod) -> None:
         cluster = self._cluster
-        if assignment := self._assignments.get(pod.metadata.labels[JOB_NAME_LABEL]):
-            deposit(cluster, assignment.orders[0].untested(Verdict.SKIPPED, "a benchmark", origin=Origin.RUNNER))
-            cluster.api.delete(cluster.path(LEASES, assignment.node))
+        if payload := self._assignments.get(pod.metadata.labels[JOB_NAME_LABEL]):
+            deposit(cluster, payload.orders[0].untested(Verdict.SKIPPED, "a benchmark", origin=Origin.RUNNER))
+            cluster.api.delete(cluster.path(LEASES, payload.node))
         cluster.api.patch(cluster.path(PODS, pod.metadata.name, "status"), {"status": {"phase": "Succeeded"}})
 
 
-def _assignments(cluster: Cluster, name: str) -> list[Assignment]:
+def _assignments(cluster: Cluster, name: str) -> list[JobPayload]:
     plan = plan_cluster(cluster, Options(recipe="mem", campaign=name).request(cluster.read_config))
-    return [Launcher(cluster, plan, None).assignment(step, None) for step in plan.steps]
+    return [Launcher(cluster, plan, None).payload(step, None) for step in plan.steps]
 
 
-def _bare_jobs(cluster: Cluster, assignments: list[Assignment]) -> None:
+def _bare_jobs(cluster: Cluster, assignments: list[JobPayload]) -> None:
     settings, left, finished = PodSettings(image="any"), {item.job for item in assignments}, threading.Event()
 
     def on_job(job: Job, _: bool) -> None:
@@ -171,7 +171,7 @@ def _bare_jobs(cluster: Cluster, assignments: list[Assignment]) -> None:
         if not left:
             finished.set()
 
-    Mirror(cluster.api, cluster.path(JOBS), Job, on_job).start()
+    Informer(cluster.api, cluster.path(JOBS), Job, on_job).start()
     manifests = (job_manifest(item, settings, {"nvidia.com/gpu": 8}, fleet_objects.TOLERATIONS) for item in assignments)
     _in_parallel(lambda manifest: cluster.api.create(cluster.path(JOBS), manifest), manifests)
     finished.wait()

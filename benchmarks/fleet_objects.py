@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from gpuwb.model.taints import ALWAYS_TOLERATED
+from gpuwb.model.nodes.taints import ALWAYS_TOLERATED
 
 TOLERATIONS = ALWAYS_TOLERATED
 _TIME = "2030-01-01T00:00:00Z"

@@ -19,14 +19,14 @@ from typing import Any
 import msgspec
 
 from gpuwb.devices.binding import binding_variables
-from gpuwb.model.actions import Action, Kind, Precision
-from gpuwb.model.cases import Backend, Case
-from gpuwb.model.errors import UsageError
-from gpuwb.model.limits import figures_of
-from gpuwb.model.orders import Order
-from gpuwb.model.recipes import Recipe
-from gpuwb.model.records import Gpu, GpuResult
-from gpuwb.runner.run import list_gpus, run_order
+from gpuwb.errors import UsageError
+from gpuwb.model.recipes.actions import Action, Kind, Precision
+from gpuwb.model.recipes.limits import figures_of
+from gpuwb.model.recipes.recipe import Recipe
+from gpuwb.model.recipes.run_spec import RunSpec
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.records import Gpu, GpuResult
+from gpuwb.runner.engine.run import list_gpus, run_test
 
 LEAST_RATIOS = {"bf16_rate": 0.95, "fp16_rate": 0.95, "memory_rate": 0.9, "power": 0.95}
 MOST_QUICK_S = 10
@@ -38,7 +38,7 @@ _FALLBACK_SIDE = 256
 def run_actions(gpus: list[Gpu], actions: list[Action]) -> tuple[list[GpuResult], dict[str, str]]:
     case = Case(recipe="benchmark", device_ids=tuple(gpu.uuid or "" for gpu in gpus))
     recipe = Recipe(name="benchmark", actions=tuple(actions)).to_data()
-    record = run_order(Order(run="benchmark", node="local", case=case, recipe=recipe, device=Backend.CUDA))
+    record = run_test(RunSpec(run="benchmark", node="local", case=case, recipe=recipe, device=Backend.CUDA))
     return list(record.gpus), record.versions
 
 

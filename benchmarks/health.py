@@ -12,9 +12,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from gpuwb.cluster import queries
-from gpuwb.cluster.api import PODS, Api
-from gpuwb.cluster.objects import Pod
+from gpuwb.cluster.client.api import PODS, Api
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.nodes import queries
 from gpuwb.health.fleet import FleetReader, Sources
 from gpuwb.sandbox.control import Sandbox
 from gpuwb.sandbox.fleet import FleetNode

@@ -61,7 +61,7 @@ def run(wheels: Path, options: list[str]) -> int:
         environment = os.environ | {"E2E_DEVICE": "cuda", "PYTHONPATH": os.pathsep.join(map(str, paths))}
         # Or each worker would compile its imports anew, and `quick` would be timed with that.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        tests = [python, "-m", "pytest", "-p", "no:cacheprovider", "tests/node/test_real_gpu.py"]
+        tests = [python, "-m", "pytest", "-p", "no:cacheprovider", "tests/devices/test_real_gpu.py"]
         benchmark = [python, "benchmarks/gpu.py", "--output", "reports/gpu.json", *options]
         # The benchmark runs after a failed test too: a GPU may not be had again soon.
         statuses = [

@@ -15,14 +15,14 @@ from datetime import UTC, datetime
 
 import gpuwb
 from gpuwb.history.store import LOCAL, History
-from gpuwb.model.simulated import simulated_gpu
-from gpuwb.sandbox.specimens import Specimens
+from gpuwb.model.gpus.simulated import simulated_gpu
+from gpuwb.sandbox.demo.record_factory import RecordFactory
 
 MODEL, RECIPE = "NVIDIA H100 80GB HBM3", "gst_single"
 NODES, GPUS_IN_NODE, PLANTED, SIGMA = 500, 8, 200, 0.04
 
 
-def fill(specimens, shortfall, seed):
+def fill(record_factory, shortfall, seed):
     """Returns the planted GPUs' UUIDs."""
     chance = random.Random(f"{shortfall} {seed}")
     nodes = {
@@ -35,7 +35,7 @@ def fill(specimens, shortfall, seed):
 
     now = datetime.now(UTC)
     History(LOCAL).add(
-        specimens.record("sweep", node, RECIPE, now, [*map(paced, cards)]) for node, cards in nodes.items()
+        record_factory.record("sweep", node, RECIPE, now, [*map(paced, cards)]) for node, cards in nodes.items()
     )
     return planted
 
@@ -53,12 +53,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fleets", type=int, default=3, help="for each shortfall")
     fleets = parser.parse_args().fleets
-    specimens, spans = Specimens([RECIPE], [(MODEL, None)]), []
+    record_factory, spans = RecordFactory([RECIPE], [(MODEL, None)]), []
     for shortfall in (0.25, 0.15, 0.10):
         found, blamed = Counter(), Counter()
         for seed in range(fleets):
             with tempfile.TemporaryDirectory() as os.environ["GPUWB_HOME"]:
-                planted = fill(specimens, shortfall, seed)
+                planted = fill(record_factory, shortfall, seed)
                 wall, cpu = time.perf_counter(), time.process_time()
                 table = gpuwb.local().outliers().table()
                 spans.append((time.perf_counter() - wall, time.process_time() - cpu))

@@ -22,8 +22,8 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.usage import clocks
 from gpuwb.history.store import LOCAL, History
-from gpuwb.model.simulated import Fault, simulated_gpu
-from gpuwb.sandbox.specimens import Specimens, event_of, store_campaign
+from gpuwb.model.gpus.simulated import Fault, simulated_gpu
+from gpuwb.sandbox.demo.record_factory import RecordFactory, event_of, store_campaign
 
 MODEL = "NVIDIA H100 80GB HBM3"
 FAULTS = (None, Fault.WRONG_PRODUCT, Fault.OVERHEATS, Fault.SLOW)
@@ -52,13 +52,13 @@ def show(what, ours, peer, peers, target):
     print(f"{what}, against {peer} (target: under {target} times)\n  wall {wall}\n  CPU  {cpu}", flush=True)
 
 
-def sweep(specimens, campaign, nodes, finished):
+def sweep(record_factory, campaign, nodes, finished):
     """One GPU in 200 has a fault."""
     for number in range(nodes):
         node, chance = f"gpu-{number:04}", random.Random(number)
         faults = chance.choices(FAULTS, (597, 1, 1, 1), k=GPUS_IN_NODE)
         cards = [(simulated_gpu(node, n, MODEL, fault), chance.gauss(1, 0.02)) for n, fault in enumerate(faults)]
-        yield specimens.record(campaign, node, "gst_single", finished, cards)
+        yield record_factory.record(campaign, node, "gst_single", finished, cards)
 
 
 def draw_seconds(browser, page_path):
@@ -72,10 +72,10 @@ def draw_seconds(browser, page_path):
     return wall, metrics["TaskDuration"]
 
 
-def report(folder, specimens, nodes):
+def report(folder, record_factory, nodes):
     history, campaign, page = History(LOCAL), f"large-{nodes}", folder / f"large-{nodes}.html"
     if not history.plan(campaign):
-        records = list(sweep(specimens, campaign, nodes, datetime.now(UTC)))
+        records = list(sweep(record_factory, campaign, nodes, datetime.now(UTC)))
         store_campaign(history, records)
         history.add_events(map(event_of, records))
         del records
@@ -86,7 +86,7 @@ def report(folder, specimens, nodes):
 
     def build(notebook, parameters, path):
         # In a process of its own, so that each pays for its imports, as a command does.
-        code = "import sys, json, pathlib; from gpuwb.workbench.notebooks import run_notebook as run; "
+        code = "import sys, json, pathlib; from gpuwb.automation.notebooks import run_notebook as run; "
         code += "sys.exit(run(sys.argv[1], json.loads(sys.argv[2]), pathlib.Path(sys.argv[3])))"
         subprocess.run(
             [sys.executable, "-c", code, notebook, json.dumps(parameters), path], check=True, capture_output=True
@@ -108,7 +108,7 @@ def report(folder, specimens, nodes):
     show("Drawing it in Chromium", ours, "the demo's", peers, 3)
 
 
-def filled_history(specimens, results):
+def filled_history(record_factory, results):
     """The same fleet, swept every day and a half for as long as it takes. A stored run keeps one action."""
     history, now = History(f"of-{results}"), datetime.now(UTC)
     if history.devices():
@@ -120,7 +120,7 @@ def filled_history(specimens, results):
                 replace(row, actions=(replace(row.actions[0], telemetry=(), evidence=None),)) for row in record.gpus
             ),
         )
-        for record in sweep(specimens, "sweep", HISTORY_NODES, now)
+        for record in sweep(record_factory, "sweep", HISTORY_NODES, now)
     ]
     for back in reversed(range(results // (HISTORY_NODES * GPUS_IN_NODE))):
         ago = back * timedelta(days=1.5)
@@ -131,8 +131,8 @@ def filled_history(specimens, results):
     return history
 
 
-def queries(specimens, results):
-    small, large = (filled_history(specimens, size) for size in (results // 10, results))
+def queries(record_factory, results):
+    small, large = (filled_history(record_factory, size) for size in (results // 10, results))
     uuid, month = simulated_gpu("gpu-0007", 3, MODEL).gpu.uuid, datetime.now(UTC) - timedelta(days=30)
     for what, query, repeats in (
         ("The fleet's latest verdicts", lambda history: history.latest_verdicts(), 20),
@@ -161,11 +161,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute()
         os.environ["GPUWB_HOME"] = str(folder)
-        specimens = Specimens(["gst_single"], [(MODEL, fault) for fault in FAULTS])
+        record_factory = RecordFactory(["gst_single"], [(MODEL, fault) for fault in FAULTS])
         if "report" in options.parts or not options.parts:
-            report(folder, specimens, options.nodes)
+            report(folder, record_factory, options.nodes)
         if "history" in options.parts or not options.parts:
-            queries(specimens, options.results)
+            queries(record_factory, options.results)
 
 
 if __name__ == "__main__":

@@ -27,14 +27,14 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpuwb
-from gpuwb.cluster import keys
-from gpuwb.cluster.install import install
-from gpuwb.model.simulated import Fault
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.install.resources import install
+from gpuwb.model.gpus.simulated import Fault
 from gpuwb.sandbox.control import Sandbox
-from gpuwb.sandbox.exporters import EXPORTERS
 from gpuwb.sandbox.fleet import FleetNode
+from gpuwb.sandbox.kubelet.exporters import EXPORTERS
 from gpuwb.workbench.facade import Workbench
-from gpuwb.workbench.watch import MOST_REPORTS
+from gpuwb.workbench.handles.watch import MOST_REPORTS
 
 Sample = dict[str, float]
 

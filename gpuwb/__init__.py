@@ -12,14 +12,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpuwb.model.errors import ClusterError, GpuwbError, UsageError
-    from gpuwb.workbench.campaigns import Campaign, Plan
+    from gpuwb.automation.parameters import notebook_parameters
+    from gpuwb.errors import ClusterError, GpuwbError, UsageError
     from gpuwb.workbench.diagnosis import read_health
-    from gpuwb.workbench.documents import Analysis, CampaignFailedError
     from gpuwb.workbench.facade import Workbench, connect, local
+    from gpuwb.workbench.handles.campaigns import Campaign, Plan
+    from gpuwb.workbench.handles.documents import Analysis, CampaignFailedError
+    from gpuwb.workbench.handles.results import Result
     from gpuwb.workbench.offline import read_config, read_events, read_nodes, recipes
-    from gpuwb.workbench.parameters import notebook_parameters
-    from gpuwb.workbench.results import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,14 +43,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "model.errors": ("ClusterError", "GpuwbError", "UsageError"),
-    "workbench.campaigns": ("Campaign", "Plan"),
+    "errors": ("ClusterError", "GpuwbError", "UsageError"),
+    "workbench.handles.campaigns": ("Campaign", "Plan"),
     "workbench.diagnosis": ("read_health",),
-    "workbench.documents": ("Analysis", "CampaignFailedError"),
+    "workbench.handles.documents": ("Analysis", "CampaignFailedError"),
     "workbench.facade": ("Workbench", "connect", "local"),
     "workbench.offline": ("read_config", "read_events", "read_nodes", "recipes"),
-    "workbench.parameters": ("notebook_parameters",),
-    "workbench.results": ("Result",),
+    "automation.parameters": ("notebook_parameters",),
+    "workbench.handles.results": ("Result",),
 }
 
 

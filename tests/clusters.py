@@ -5,9 +5,9 @@ import secrets
 import signal
 
 import gpuwb
-from gpuwb.cluster.api import Api
-from gpuwb.cluster.credentials import find_credentials
-from gpuwb.workbench.frames import rows_of
+from gpuwb.cluster.client.api import Api
+from gpuwb.cluster.client.credentials import find_credentials
+from gpuwb.workbench.options.frames import rows_of
 from tests.waiting import wait_for
 
 _PATHS = {"jobs": "/apis/batch/v1", "leases": "/apis/coordination.k8s.io/v1"}

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.hardware"]
+
 H100 = "NVIDIA H100 80GB HBM3"
 MI300X = "AMD Instinct MI300X"
 
@@ -17,7 +19,19 @@ sys.dont_write_bytecode = False
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # The slowest folders go first, so that no worker is left alone with a long file at the end.
-FIRST = ("product", "console", "cluster", "deploy", "e2e", "views", "sandbox")
+FIRST = (
+    "product",
+    "cli",
+    "console",
+    "campaign",
+    "watcher",
+    "deploy",
+    "automation",
+    "e2e",
+    "devices",
+    "views",
+    "sandbox",
+)
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz looks for new ones.
 settings.register_profile(
@@ -60,7 +74,7 @@ def samples():
 
 @pytest.fixture(scope="session")
 def programs():
-    from gpuwb.sandbox.programs import ProgramsUnavailableError, find_programs
+    from gpuwb.sandbox.control_plane.programs import ProgramsUnavailableError, find_programs
 
     try:
         return find_programs()
@@ -80,7 +94,7 @@ def sandbox(programs, tmp_path_factory):
 @pytest.fixture
 def node(sandbox):
     """Adds nodes to the shared sandbox for the length of one test."""
-    from gpuwb.model.simulated import Fault
+    from gpuwb.model.gpus.simulated import Fault
     from gpuwb.sandbox.fleet import FleetNode
 
     added = []

@@ -35,7 +35,7 @@ jobs:
       - name: Check the host
         run: .venv/bin/gpuwb doctor --kind
       - name: Test the kernels on the host's GPU
-        run: .venv/bin/pytest tests/node/test_real_gpu.py
+        run: .venv/bin/pytest tests/devices/test_real_gpu.py
       - name: Build the node image
         run: docker build --target cuda12 --tag "$E2E_IMAGE" .
       - name: Make a kind cluster with NVIDIA's device plugin v0.17.0

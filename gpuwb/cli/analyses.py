@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format
-from gpuwb.cli.printing import print_frame, print_rows, say
-from gpuwb.model.errors import GpuwbError
+from gpuwb.cli.printing import Format, print_frame, print_rows, say
+from gpuwb.errors import GpuwbError
 from gpuwb.model.names import dated
-from gpuwb.model.rows import Row
+from gpuwb.model.results.rows import Row
 
 if TYPE_CHECKING:
-    from gpuwb.workbench.documents import Analysis
     from gpuwb.workbench.facade import Workbench
+    from gpuwb.workbench.handles.documents import Analysis
 
 app = typer.Typer()
 
@@ -44,9 +43,9 @@ def outliers(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """List the slow GPUs, and those that cannot be judged."""
-    from gpuwb.history.outliers import OUTLIER_COLUMNS
-    from gpuwb.workbench.frames import rows_of
-    from gpuwb.workbench.notebooks import report_path
+    from gpuwb.analysis.outliers import OUTLIER_COLUMNS
+    from gpuwb.views.html.report_files import report_path
+    from gpuwb.workbench.options.frames import rows_of
 
     chosen = flags.reader(context, namespace, local)
     found = chosen.outliers(pods=pods, pods_namespace=pods_namespace, days=days, device=device)
@@ -120,19 +119,20 @@ def evidence(
 
 
 def _through_notebook(name: str, values: Mapping[str, Any], chosen: "Workbench", report: str | None) -> Path:
-    from gpuwb.workbench.facade import site_of
-    from gpuwb.workbench.notebooks import report_path, run_notebook
+    from gpuwb.automation.notebooks import run_notebook
+    from gpuwb.views.html.report_files import report_path
+    from gpuwb.workbench.facade import connection_of
 
     path = report_path(report, dated(f"{name}-"))
     given = {key: value for key, value in values.items() if value is not None}
-    if trouble := run_notebook(name, given | {"local": site_of(chosen).remote is None}, path):
+    if trouble := run_notebook(name, given | {"local": connection_of(chosen).remote is None}, path):
         raise GpuwbError(f"the notebook behind {path} broke: {trouble}")
     return path
 
 
 def _for_a_terminal(rows: Sequence[Row]) -> list[Row]:
     """A finding with its cause, and one line for all of a node's GPUs that nothing is known of."""
-    from gpuwb.views.rendering import count
+    from gpuwb.views.html.rendering import count
 
     unknown = Counter((row["node"], row["finding"]) for row in rows if row["uuid"] is None)
     known = [

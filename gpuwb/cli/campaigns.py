@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format, workbench
-from gpuwb.cli.printing import RESULT_BRIEF, print_frame, print_rows, say
-from gpuwb.model.rows import RESULT_COLUMNS
-from gpuwb.model.verdicts import FailOn
+from gpuwb.cli.flags import workbench
+from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.model.results.rows import RESULT_COLUMNS
+from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
 
@@ -62,8 +62,8 @@ def run(
     own = ("node", "fail_on", "detach", "report", "report_per_node", "publish", "output")
     values = {name: value for name, value in locals().items() if name not in (*own, "own")} | {"nodes": node or None}
 
-    from gpuwb.model.errors import UsageError
-    from gpuwb.workbench.parameters import Parameters
+    from gpuwb.automation.parameters import Parameters
+    from gpuwb.errors import UsageError
 
     flags.refuse_blank(values)
     if not (dry_run or detach):
@@ -82,7 +82,7 @@ def run(
         plan.start(detach=True)
         say(f"Campaign {plan.campaign} has started. `gpuwb attach {plan.campaign}` follows it and writes its report.")
     if report:
-        from gpuwb.workbench.reported import run_reported
+        from gpuwb.automation.reported import run_reported
 
         say(f"Report: {run_reported(values, report).report}")
     table = plan.table()
@@ -105,11 +105,11 @@ def attach(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """Take up a campaign, from any machine. It starts the nodes still waiting, and writes the report."""
-    from gpuwb.workbench.campaigns import stored_plan
-    from gpuwb.workbench.facade import site_of
+    from gpuwb.workbench.facade import connection_of
+    from gpuwb.workbench.handles.campaigns import stored_plan
 
     values = {
-        "attach": campaign or stored_plan(site_of(workbench(context, namespace)), None).campaign,
+        "attach": campaign or stored_plan(connection_of(workbench(context, namespace)), None).campaign,
         "context": context,
         "namespace": namespace,
         "image": image,
@@ -135,7 +135,7 @@ def cancel(
 @app.command()
 def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> None:
     """Test a simulated fleet with planted faults. It runs on a real local control plane."""
-    from gpuwb.sandbox.demo import run_demo
+    from gpuwb.sandbox.demo.run import run_demo
 
     shown = run_demo(report, say)
     print_rows(shown.rows, RESULT_COLUMNS, output, ("trigger", "node", "gpu", "model", "verdict", "reason"))
@@ -151,7 +151,7 @@ def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> No
 def _run_and_print(
     values: Mapping[str, Any], fail_on: FailOn, report: str | None, per_node: bool, output: Format
 ) -> None:
-    from gpuwb.workbench.reported import run_reported
+    from gpuwb.automation.reported import run_reported
 
     values = {**values, "fail_on": flags.notebook_fail_on(fail_on)}
     reported = run_reported(values, report, per_node=per_node, progress=sys.stderr)

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format
-from gpuwb.cli.printing import RESULT_BRIEF, print_rows, say
-from gpuwb.model.errors import UsageError
-from gpuwb.model.rows import RESULT_COLUMNS, result_rows
-from gpuwb.model.verdicts import FailOn, worst
+from gpuwb.cli.printing import RESULT_BRIEF, Format, print_rows, say
+from gpuwb.errors import UsageError
+from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
+from gpuwb.model.results.verdicts import FailOn, worst
 
 if TYPE_CHECKING:
-    from gpuwb.model.progress import Progress
+    from gpuwb.model.results.progress import Progress
 
 app = typer.Typer()
 
@@ -35,22 +34,22 @@ def check(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """Test this machine's GPUs, with no notebook. This is what a campaign's Jobs and pre-start checks execute."""
-    from gpuwb.cluster.jobs import ASSIGNMENT_VARIABLE
-    from gpuwb.cluster.pre_start import OnError
-    from gpuwb.model.cases import Backend, Trigger
-    from gpuwb.model.fields import build, split_names
-    from gpuwb.runner.pre_start import exit_status
-    from gpuwb.runner.signals import on_stop_signals
+    from gpuwb.cluster.jobs.job import PAYLOAD_VARIABLE
+    from gpuwb.cluster.jobs.pre_start import OnError
+    from gpuwb.files.fields import build, split_names
+    from gpuwb.model.results.cases import Backend, Trigger
+    from gpuwb.runner.engine.signals import on_stop_signals
+    from gpuwb.runner.modes.pre_start import exit_status
 
     stop, policy = threading.Event(), build(OnError, on_error, "--on-error")
     with on_stop_signals(stop.set):
-        if assignment := os.environ.get(ASSIGNMENT_VARIABLE):
-            from gpuwb.runner.job import run_job
+        if payload := os.environ.get(PAYLOAD_VARIABLE):
+            from gpuwb.runner.modes.job import run_job
 
-            records = run_job(assignment, stop, _narrator())
+            records = run_job(payload, stop, _narrator())
         else:
-            from gpuwb.campaign.standalone import run_standalone, trigger_of_environment
-            from gpuwb.model.choices import Choice
+            from gpuwb.config.choices import Choice
+            from gpuwb.runner.modes.standalone import run_standalone, trigger_of_environment
 
             choice = Choice(
                 recipe=recipe,

@@ -23,9 +23,9 @@ def notebook(
     namespace: flags.Namespace = None,
 ) -> None:
     """Execute a notebook through papermill, and export it. Exits as the verdict that it raises on, or else 0."""
-    from gpuwb.model.settings import variable_for
-    from gpuwb.workbench.any_notebook import Notebook
-    from gpuwb.workbench.publishing import check_destination
+    from gpuwb.archive.publishing import check_destination
+    from gpuwb.automation.any_notebook import Notebook
+    from gpuwb.config.settings import variable_for
 
     where = {"context": context, "namespace": namespace}
     # As settings, so that they hold in a notebook that declares no such parameter.
@@ -60,9 +60,9 @@ def gke(
     """Print, and never run, a script for a GKE cluster with a GPU pool that scales from zero."""
     values = {name: value for name, value in locals().items() if value is not None}
 
-    from gpuwb.cluster.connection import choose_namespace
-    from gpuwb.cluster.gke_pool import Pool, pool_script
-    from gpuwb.model.fields import build
+    from gpuwb.cluster.client.connection import choose_namespace
+    from gpuwb.cluster.install.gke_pool import Pool, pool_script
+    from gpuwb.files.fields import build
 
     values |= {"namespace": choose_namespace(namespace), "bucket": bucket and bucket.removeprefix("gs://")}
     print(pool_script(build(Pool, values, "options")))

@@ -2,23 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuwb.model import verdicts
-from gpuwb.model.errors import UsageError
+from gpuwb.cli.printing import Format, say
+from gpuwb.errors import UsageError
+from gpuwb.model.results import verdicts
 
 if TYPE_CHECKING:
     from gpuwb.workbench.facade import Workbench
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-    CSV = "csv"
 
 
 def _set_publish(url: str | None) -> str | None:
@@ -102,8 +96,7 @@ def workbench(context: str | None, namespace: str | None, local: bool = False) -
 
 def reader(context: str | None, namespace: str | None, local: bool) -> "Workbench":
     """For a command that only reads the history."""
-    from gpuwb.cli.printing import say
-    from gpuwb.cluster.credentials import NoClusterError
+    from gpuwb.cluster.client.credentials import NoClusterError
 
     try:
         return workbench(context, namespace, local)

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from gpuwb.cli import flags, health
-from gpuwb.cli.flags import Format, workbench
-from gpuwb.cli.printing import RESULT_BRIEF, print_frame, print_rows, say
-from gpuwb.model.errors import UsageError
-from gpuwb.model.rows import RESULT_COLUMNS
-from gpuwb.model.verdicts import FailOn
+from gpuwb.cli.flags import workbench
+from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.errors import UsageError
+from gpuwb.model.results.rows import RESULT_COLUMNS
+from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
 
@@ -65,7 +65,7 @@ def watch(
     values = {name: value for name, value in locals().items() if name not in ("once", "report", "publish", "output")}
     values["fail_on"] = flags.notebook_fail_on(fail_on)
 
-    from gpuwb.workbench.reported import watch_for_ever, watch_reported
+    from gpuwb.automation.reported import watch_for_ever, watch_reported
 
     flags.refuse_blank(values)
     if not once and duration is None:

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format, workbench
-from gpuwb.cli.printing import print_frame
-from gpuwb.model.errors import UsageError
+from gpuwb.cli.flags import workbench
+from gpuwb.cli.printing import Format, print_frame
+from gpuwb.errors import UsageError
 
 app = typer.Typer()
 

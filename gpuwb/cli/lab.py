@@ -19,12 +19,12 @@ def lab(
     ] = False,
 ) -> None:
     """Open the console in JupyterLab. Further arguments go to JupyterLab."""
-    from gpuwb.workbench.lab import copy_notebooks, open_lab, run_lab
+    from gpuwb.automation.lab import copy_notebooks, open_lab, run_lab
 
     if not sandbox:
         open_lab(arguments.args)
     from gpuwb.sandbox.control import AlreadyRunningError, Sandbox
-    from gpuwb.sandbox.past import give_past
+    from gpuwb.sandbox.demo.past import give_past
 
     folder = copy_notebooks()
     # So that the block below unwinds.

@@ -7,8 +7,8 @@ import typer
 
 import gpuwb
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format, workbench
-from gpuwb.cli.printing import RESULT_BRIEF, print_frame
+from gpuwb.cli.flags import workbench
+from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame
 
 app = typer.Typer()
 config_app = typer.Typer(help="AMD's test configuration.", no_args_is_help=True)
@@ -98,7 +98,7 @@ def show(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """List the test cases that would apply."""
-    from gpuwb.workbench.options import live_config_name
+    from gpuwb.workbench.options.campaign import live_config_name
 
     read = workbench(context, namespace).config if live_config_name(source) else gpuwb.read_config
     print_frame(read(source, node, trigger), output)

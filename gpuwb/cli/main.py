@@ -13,7 +13,7 @@ import typer
 import gpuwb
 from gpuwb.cli import analyses, campaigns, check, deploy, guarding, health, lab, listings, manifest, sandbox, upkeep
 from gpuwb.cli.printing import say
-from gpuwb.model.errors import GpuwbError
+from gpuwb.errors import GpuwbError
 
 # As in kubectl, these may stand before the command as well as after it.
 _ANYWHERE = ("--context", "--namespace", "-n", "--output", "-o")

@@ -10,11 +10,11 @@ import typer
 import gpuwb
 from gpuwb.cli import flags
 from gpuwb.cli.printing import say
-from gpuwb.model.errors import GpuwbError, UsageError
+from gpuwb.errors import GpuwbError, UsageError
 
 if TYPE_CHECKING:
-    from gpuwb.cluster.workloads import Workload
-    from gpuwb.model.cases import Backend
+    from gpuwb.cluster.install.workloads import Workload
+    from gpuwb.model.results.cases import Backend
 
 app = typer.Typer(help="Print Kubernetes manifests.", no_args_is_help=True)
 
@@ -57,16 +57,16 @@ def pre_start(
     output: ManifestFormat = "yaml",
 ) -> None:
     """Print a manifest with an init container that holds its workload back unless the GPUs pass."""
-    from gpuwb.cluster.manifest_files import as_yaml, read_manifest
-    from gpuwb.cluster.pre_start import OnError
-    from gpuwb.cluster.pre_start_manifest import Check, add_check
-    from gpuwb.model.cases import Backend
-    from gpuwb.model.choices import Choice
-    from gpuwb.model.fields import build
-    from gpuwb.model.files import read_text
+    from gpuwb.cluster.install.manifest_files import as_yaml, read_manifest
+    from gpuwb.cluster.install.pre_start_manifest import Check, add_check
+    from gpuwb.cluster.jobs.pre_start import OnError
+    from gpuwb.config.choices import Choice
+    from gpuwb.config.settings import load_settings
+    from gpuwb.files.fields import build
+    from gpuwb.files.reading import read_text
     from gpuwb.model.names import is_dns_name
-    from gpuwb.model.recipes import builtin_recipes, load_recipe
-    from gpuwb.model.settings import load_settings
+    from gpuwb.model.recipes.recipe import builtin_recipes, load_recipe
+    from gpuwb.model.results.cases import Backend
 
     if config_map and not is_dns_name(config_map):
         raise UsageError(f"{config_map!r} is not the name of a ConfigMap")
@@ -118,7 +118,7 @@ def watcher(
     """Print a Deployment of `gpuwb watch`, with a volume. It also takes that command's flags, such as --quarantine."""
     given = dict(locals())
 
-    from gpuwb.cluster.workloads import watcher_manifests
+    from gpuwb.cluster.install.workloads import watcher_manifests
 
     arguments, files = _watch_arguments(invocation.args)
     _print_manifests(watcher_manifests(_workload(given, files), arguments), output)
@@ -147,9 +147,9 @@ def schedule(
     """Print a CronJob of `gpuwb notebook`, with a volume. Its runs never overlap."""
     given = dict(locals())
 
-    from gpuwb.cluster.workloads import FILES, schedule_manifests
-    from gpuwb.workbench.any_notebook import Notebook
-    from gpuwb.workbench.packing_up import take_files
+    from gpuwb.automation.any_notebook import Notebook
+    from gpuwb.automation.carried_files import take_files
+    from gpuwb.cluster.install.workloads import FILES, schedule_manifests
 
     span = re.fullmatch(r"([1-9][0-9]{0,6})([smhd]?)", deadline)
     if span is None:
@@ -181,28 +181,28 @@ def _local_image() -> str:
 
 def _image_and_device(image: str | None, context: str | None) -> tuple[str, "Backend"]:
     """The cluster is asked only when no image is set, and only whether it is a sandbox."""
-    from gpuwb.cluster.connection import Cluster
-    from gpuwb.model.cases import Backend
-    from gpuwb.workbench.site import Site
+    from gpuwb.cluster.client.connection import Cluster
+    from gpuwb.model.results.cases import Backend
+    from gpuwb.workbench.options.connection import Connection
 
     try:
-        return Site(image=image).pod_settings().image, Backend.CUDA
+        return Connection(image=image).pod_settings().image, Backend.CUDA
     except UsageError:
         pass
     try:
-        return Site(Cluster.open(context, None)).pod_settings().image, Backend.SIM
+        return Connection(Cluster.open(context, None)).pod_settings().image, Backend.SIM
     except GpuwbError:
         return _local_image(), Backend.CUDA
 
 
 def _watch_arguments(words: list[str]) -> tuple[list[str], dict[str, str]]:
     """Parsed by `gpuwb watch` itself and checked here, so that no typo becomes a crash loop."""
+    from gpuwb.automation.carried_files import take_files
     from gpuwb.cli import guarding
-    from gpuwb.cluster.selectors import parse_selector
-    from gpuwb.model.fields import build, split_names
-    from gpuwb.model.taints import parse_taint
-    from gpuwb.workbench.packing_up import take_files
-    from gpuwb.workbench.watch_options import WatchOptions
+    from gpuwb.cluster.client.selectors import parse_selector
+    from gpuwb.files.fields import build, split_names
+    from gpuwb.model.nodes.taints import parse_taint
+    from gpuwb.workbench.options.watch import WatchOptions
 
     group: Any = typer.main.get_command(guarding.app)
     command = group.commands["watch"]
@@ -229,10 +229,10 @@ def _watch_arguments(words: list[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def _workload(given: Mapping[str, Any], files: dict[str, str]) -> "Workload":
-    from gpuwb.cluster.connection import choose_namespace
-    from gpuwb.cluster.workloads import Workload
-    from gpuwb.model.settings import load_settings
-    from gpuwb.workbench.packing_up import environment, workbench_image
+    from gpuwb.automation.carried_files import environment, workbench_image
+    from gpuwb.cluster.client.connection import choose_namespace
+    from gpuwb.cluster.install.workloads import Workload
+    from gpuwb.config.settings import load_settings
 
     flags.refuse_blank(given)
     if odd := next((text for text in given["on"] or () if "=" not in text), None):
@@ -253,7 +253,7 @@ def _workload(given: Mapping[str, Any], files: dict[str, str]) -> "Workload":
 
 
 def _print_manifests(objects: list[dict[str, Any]], output: str) -> None:
-    from gpuwb.cluster.manifest_files import as_yaml
+    from gpuwb.cluster.install.manifest_files import as_yaml
 
     # Through JSON, so that no part is shared and YAML needs no alias.
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}, indent=2)

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from gpuwb.cli.flags import Format
-from gpuwb.model.rows import Row, cell_text, write_csv, write_json
-from gpuwb.model.text import printable
+from gpuwb.files.text import printable
+from gpuwb.model.results.rows import Row, cell_text, write_csv, write_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,12 +15,18 @@ if TYPE_CHECKING:
 RESULT_BRIEF = ("node", "gpu", "uuid", "recipe", "device", "verdict", "reason")
 
 
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
 def say(text: object) -> None:
     print(printable(str(text)), file=sys.stderr, flush=True)
 
 
 def print_frame(table: "pd.DataFrame", output: Format, brief: Sequence[str] | None = None) -> None:
-    from gpuwb.workbench.frames import rows_of
+    from gpuwb.workbench.options.frames import rows_of
 
     print_rows(rows_of(table), list(table.columns), output, brief)
 

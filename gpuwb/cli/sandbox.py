@@ -23,7 +23,7 @@ def up(
     fleet: Annotated[Path | None, typer.Option(help="A YAML file of nodes, in place of the built-in fleet.")] = None,
 ) -> None:
     """Start the sandbox, and leave it running. Prints the line that points kubectl and gpuwb at it."""
-    from gpuwb.model.errors import UsageError
+    from gpuwb.errors import UsageError
     from gpuwb.sandbox.control import AlreadyRunningError, Sandbox
     from gpuwb.sandbox.fleet import DEFAULT_FLEET, read_fleet
 
@@ -69,8 +69,8 @@ def fault(
     kind: Annotated[str, typer.Argument(metavar="KIND", help="A fault, such as stuck-bit or hang; or none.")],
 ) -> None:
     """Plant a fault in a GPU, or remove it. Tests that start afterwards meet it."""
-    from gpuwb.model.fields import build
-    from gpuwb.model.simulated import Fault
+    from gpuwb.files.fields import build
+    from gpuwb.model.gpus.simulated import Fault
     from gpuwb.sandbox.control import Sandbox
 
     planted = None if kind.casefold() == "none" else build(Fault, kind, "KIND (a fault, or none)")
@@ -85,7 +85,7 @@ def health(
     state: Annotated[str, typer.Argument(metavar="STATE", help="unhealthy or healthy.")],
 ) -> None:
     """Set what the node's exporter says of a GPU, and withdraw it from allocatable or return it."""
-    from gpuwb.model.fields import build
+    from gpuwb.files.fields import build
     from gpuwb.sandbox.control import Sandbox
 
     chosen = build(_Health, state, "STATE")

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from gpuwb.cli import flags
-from gpuwb.cli.flags import Format, workbench
-from gpuwb.cli.printing import print_frame, say
-from gpuwb.model.errors import GpuwbError
+from gpuwb.cli.flags import workbench
+from gpuwb.cli.printing import Format, print_frame, say
+from gpuwb.errors import GpuwbError
 
 app = typer.Typer()
 
@@ -33,8 +33,8 @@ def install(
 
     import yaml
 
-    from gpuwb.cluster.connection import choose_namespace
-    from gpuwb.cluster.install import manifests
+    from gpuwb.cluster.client.connection import choose_namespace
+    from gpuwb.cluster.install.resources import manifests
 
     objects = manifests(choose_namespace(namespace), exporters or ())
     print(
@@ -57,7 +57,7 @@ def label(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """Set and remove nodes' labels and taints."""
-    from gpuwb.workbench.labels import parse_labels
+    from gpuwb.workbench.options.labels import parse_labels
 
     labels = parse_labels(changes or (), ". Nodes are named with --node.")
     table = workbench(context, namespace).label(
@@ -100,7 +100,7 @@ def doctor(
 ) -> None:
     """Check the set-up of a cluster or of this machine. It says how to mend it, and exits 3 if tests cannot run."""
     import gpuwb
-    from gpuwb.cluster.credentials import NoClusterError
+    from gpuwb.cluster.client.credentials import NoClusterError
 
     try:
         if local or kind:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from gpuwb.devices import sysfs
 from gpuwb.devices.amd_metrics import read_metrics
-from gpuwb.devices.sensors import AbsentSensors, Sensors, Sighting, use_of
-from gpuwb.model.places import pod_path
-from gpuwb.model.records import Counters, Gpu, Link, Sample
+from gpuwb.devices.sensors import AbsentSensors, DiscoveredGpu, Sensors, use_of
+from gpuwb.files.places import pod_path
+from gpuwb.model.results.records import Counters, Gpu, Link, Sample
 
 _KFD = "/sys/devices/virtual/kfd/kfd"
 _GRAPHICS_VENDOR = "0x1002"
@@ -33,12 +33,12 @@ class _Node(NamedTuple):
     folder: Path
 
 
-def find_gpus() -> list[Sighting]:
+def find_gpus() -> list[DiscoveredGpu]:
     """In ROCr's order, which its variables count in. A GPU's index follows the PCI addresses."""
     nodes = _nodes()
     by_address = sorted(nodes, key=lambda node: node.pci)
     return [
-        Sighting(
+        DiscoveredGpu(
             gpu=_identify(node, by_address.index(node), nodes),
             in_use=use_of(_used_bytes(node, nodes), _IDLE_BYTES),
             counters=AmdSensors(node.folder).counters(),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwb.devices.amd import rocr_selector
-from gpuwb.model.records import Gpu
+from gpuwb.model.results.records import Gpu
 
 
 def binding_variables(gpus: Sequence[Gpu]) -> dict[str, str]:

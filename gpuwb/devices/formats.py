@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuwb.model.actions import Precision
+from gpuwb.model.recipes.actions import Precision
 
 
 class Element:

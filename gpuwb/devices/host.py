@@ -24,7 +24,7 @@ from gpuwb.devices.protocol import (
     Words,
 )
 from gpuwb.devices.units import ROW_WORDS, SM, block_rows
-from gpuwb.model.actions import Precision
+from gpuwb.model.recipes.actions import Precision
 
 # Temporaries of this many words stay in the processor's cache.
 _CHUNK_WORDS = 1 << 14

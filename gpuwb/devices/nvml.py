@@ -10,10 +10,10 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gpuwb.devices.sensors import Sighting, use_of
+from gpuwb.devices.sensors import DiscoveredGpu, use_of
 from gpuwb.devices.sysfs import with_uplink
-from gpuwb.model.places import pod_path
-from gpuwb.model.records import Counters, Gpu, Link, Sample
+from gpuwb.files.places import pod_path
+from gpuwb.model.results.records import Counters, Gpu, Link, Sample
 
 _LOST = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it has fallen off the bus",
@@ -78,14 +78,14 @@ class _Reader:
         return self.read(name, old, *arguments) if value is None else value
 
 
-def find_gpus() -> list[Sighting]:
+def find_gpus() -> list[DiscoveredGpu]:
     _start()
     try:
         count, driver = pynvml.nvmlDeviceGetCount(), pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
         raise NvmlUnavailableError(f"the NVIDIA driver cannot list its GPUs: {error}") from error
-    sightings = [seen for index in range(count) for seen in _sight(Gpu(index=index, vendor="nvidia", driver=driver))]
-    return _with_names_from_proc(sightings)
+    discovered = [seen for index in range(count) for seen in _sight(Gpu(index=index, vendor="nvidia", driver=driver))]
+    return _with_names_from_proc(discovered)
 
 
 class NvmlSensors:
@@ -164,7 +164,7 @@ def _card_of(gpu: Gpu) -> Any:
         raise NvmlUnavailableError(f"NVML cannot open the GPU: {error}") from error
 
 
-def _sight(gpu: Gpu) -> list[Sighting]:
+def _sight(gpu: Gpu) -> list[DiscoveredGpu]:
     """The card at an index, or its MIG slices."""
     try:
         card = _Reader(pynvml.nvmlDeviceGetHandleByIndex(gpu.index))
@@ -173,7 +173,7 @@ def _sight(gpu: Gpu) -> list[Sighting]:
             return []
         # An unknown error is also what a container gets that has lost its access, so it proves no fault.
         lost = _LOST.get(error.value, "")
-        return [Sighting(gpu=gpu, counters=Counters(lost=lost), unreachable=f"NVML cannot open it: {error}")]
+        return [DiscoveredGpu(gpu=gpu, counters=Counters(lost=lost), unreachable=f"NVML cannot open it: {error}")]
     pci = card.read("pci", pynvml.nvmlDeviceGetPciInfo)
     limit, default = (
         milliwatts / 1000 if (milliwatts := card.read("power_limit", query)) else None
@@ -196,7 +196,7 @@ def _sight(gpu: Gpu) -> list[Sighting]:
     return slices or [replace(whole, in_use="", unreachable="MIG is on, and none of its slices is visible")]
 
 
-def _describe(device: _Reader, gpu: Gpu, counters: Counters, idle_bytes: int) -> Sighting:
+def _describe(device: _Reader, gpu: Gpu, counters: Counters, idle_bytes: int) -> DiscoveredGpu:
     memory = device.read("memory", pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
     if memory is None:
         memory, idle_bytes = device.read("memory", pynvml.nvmlDeviceGetMemoryInfo), _IDLE_WITH_RESERVE_BYTES
@@ -205,7 +205,7 @@ def _describe(device: _Reader, gpu: Gpu, counters: Counters, idle_bytes: int) ->
     if memory is None and device.read("processes", pynvml.nvmlDeviceGetComputeRunningProcesses):
         in_use = "a process is running on it"
     uuid, model = device.read("uuid", pynvml.nvmlDeviceGetUUID), device.read("model", pynvml.nvmlDeviceGetName)
-    return Sighting(
+    return DiscoveredGpu(
         gpu=replace(gpu, uuid=uuid, model=model, memory_bytes=memory and memory.total),
         in_use=in_use,
         counters=replace(counters, lost=counters.lost or device.lost),
@@ -301,25 +301,25 @@ def _newer(name: str) -> Callable[..., Any]:
     return getattr(pynvml, name, missing)
 
 
-def _with_names_from_proc(sightings: list[Sighting]) -> list[Sighting]:
+def _with_names_from_proc(discovered: list[DiscoveredGpu]) -> list[DiscoveredGpu]:
     """NVML will not name a lost GPU, but the kernel module still lists its address. Both lists are in PCI order."""
-    named = {seen.gpu.pci for seen in sightings}
-    unnamed = [place for place, seen in enumerate(sightings) if seen.gpu.pci is None]
+    named = {seen.gpu.pci for seen in discovered}
+    unnamed = [place for place, seen in enumerate(discovered) if seen.gpu.pci is None]
     folders = [path for path in sorted(pod_path("/proc/driver/nvidia/gpus").glob("*")) if path.name not in named]
     if len(folders) != len(unnamed):
-        return sightings
+        return discovered
     for place, folder in zip(unnamed, folders, strict=True):
         try:
             text = (folder / "information").read_text(errors="replace")
         except OSError:
             text = ""
         uuid, model = re.search(r"GPU-[0-9a-f-]{36}", text), re.search(r"^Model:\s*(?!Unknown)(\S.*)", text, re.M)
-        gpu = sightings[place].gpu
+        gpu = discovered[place].gpu
         gpu = replace(
             gpu,
             pci=folder.name,
             uuid=gpu.uuid or (uuid[0] if uuid else None),
             model=gpu.model or (model[1] if model else None),
         )
-        sightings[place] = replace(sightings[place], gpu=gpu)
-    return sightings
+        discovered[place] = replace(discovered[place], gpu=gpu)
+    return discovered

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuwb.model.records import Gpu
+from gpuwb.model.results.records import Gpu
 
 _MOST_BYTES = 256 << 20
 _SHARE_OF_AVAILABLE = 0.25

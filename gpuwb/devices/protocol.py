@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuwb.devices.formats import Format
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Trouble
 
 Words = NDArray[np.uint64]
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gpuwb.model.records import Counters, Gpu, Link, Sample
+from gpuwb.model.results.records import Counters, Gpu, Link, Sample
 
 
 class Sensors(Protocol):
@@ -15,7 +15,7 @@ class Sensors(Protocol):
     def link(self) -> Link: ...
 
 
-class Sighting(Struct, frozen=True, kw_only=True):
+class DiscoveredGpu(Struct, frozen=True, kw_only=True):
     """A GPU as it was found, before any context of ours exists on it."""
 
     gpu: Gpu

@@ -19,8 +19,8 @@ from gpuwb.devices.host import HostDevice
 from gpuwb.devices.protocol import WORD_BYTES, Buffer, Dimensions, Multiprocessors, Pattern, Shape, Sizes
 from gpuwb.devices.sim_card import SimulatedCard
 from gpuwb.devices.units import SM, Floats, block_rows
-from gpuwb.model.actions import Precision
-from gpuwb.model.simulated import Fault, SimulatedGpu
+from gpuwb.model.gpus.simulated import Fault, SimulatedGpu
+from gpuwb.model.recipes.actions import Precision
 
 _MEMORY_WORDS = 1 << 15
 _SIDE = 32

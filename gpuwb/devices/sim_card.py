@@ -7,9 +7,9 @@ import math
 import random
 from collections.abc import Mapping
 
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Counters, Link, Sample
-from gpuwb.model.simulated import Fault, SimulatedGpu
+from gpuwb.model.gpus.simulated import Fault, SimulatedGpu
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Counters, Link, Sample
 
 _UNKNOWN_MODEL = {"fp64": 1, "fp32": 20, "fp16": 100, "memory_gb_s": 800, "pcie_generation": 4, "least_lanes": 16}
 # In percent of the peak, where no rate has been published.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuwb.model.places import pod_path
-from gpuwb.model.records import Link
+from gpuwb.files.places import pod_path
+from gpuwb.model.results.records import Link
 
 _GENERATIONS = {2.5: 1, 5: 2, 8: 3, 16: 4, 32: 5, 64: 6}
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwb.cluster.api import Api
-from gpuwb.cluster.exporters import AMD_PORT, NVIDIA_PORT, Exporter, exporters_among
-from gpuwb.cluster.inventory import GpuNode
-from gpuwb.cluster.objects import Pod
-from gpuwb.cluster.selectors import parse_selector
-from gpuwb.health.findings import GpuHealth, NodeHealth, State, silence
+from gpuwb.cluster.client.api import Api
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.client.selectors import parse_selector
+from gpuwb.cluster.nodes.exporters import AMD_PORT, NVIDIA_PORT, Exporter, exporters_among
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.errors import UsageError
 from gpuwb.health.node import judge_node
-from gpuwb.health.prometheus import Prometheus
-from gpuwb.health.scraping import Scrape, Scraper, query_fleet
-from gpuwb.model.errors import UsageError
-from gpuwb.model.records import Gpu
+from gpuwb.health.rules.findings import GpuHealth, NodeHealth, State, silence
+from gpuwb.health.sources.prometheus import Prometheus
+from gpuwb.health.sources.scraping import Scrape, Scraper, query_fleet
+from gpuwb.model.results.records import Gpu
 
 _log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuwb.cluster.inventory import GpuNode
-from gpuwb.cluster.marks import standing_of
-from gpuwb.cluster.objects import Pod
-from gpuwb.cluster.tenants import gpu_count
-from gpuwb.health import cluster_state
-from gpuwb.health.findings import Finding, NodeHealth, State, silence
-from gpuwb.health.scraping import Scrape
-from gpuwb.health.testimony import Testimony, filled, in_host_order
-from gpuwb.model.records import Gpu
-from gpuwb.model.xids import IGNORED_BY_PLUGIN
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.cluster.nodes.tenants import gpu_count
+from gpuwb.health.rules.findings import HealthFinding, NodeHealth, State, silence
+from gpuwb.health.rules.observations import Observation, filled, in_host_order
+from gpuwb.health.sources import cluster_state
+from gpuwb.health.sources.scraping import Scrape
+from gpuwb.model.gpus.xids import IGNORED_BY_PLUGIN
+from gpuwb.model.results.records import Gpu
 
 _ABSENT = "absent"
 _MOST_CARDS = 1024
@@ -24,20 +24,20 @@ def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod]) -> NodeHealth
     """`pods` are those of this node."""
     running = [pod for pod in pods if not pod.finished]
     cards = _Cards(node, scrape)
-    silences = [scrape] if isinstance(scrape, Finding) else []
-    for testimony in cluster_state.labelled_unhealthy(node):
-        cards.add(testimony)
+    silences = [scrape] if isinstance(scrape, HealthFinding) else []
+    for observation in cluster_state.labelled_unhealthy(node):
+        cards.add(observation)
     for finding in cluster_state.condition_findings(node):
         cards.add_about_node(finding)
     # A plugin that stops takes all its devices with it, and the kubelet then calls each one unhealthy.
     is_restarting = node.unusable is not None and not (node.capacity and all(map(_is_suspect, cards.known)))
-    for testimony in cluster_state.allocated_devices(running):
-        cards.add(Testimony(testimony.gpu, workload=testimony.workload) if is_restarting else testimony)
+    for observation in cluster_state.allocated_devices(running):
+        cards.add(Observation(observation.gpu, workload=observation.workload) if is_restarting else observation)
     withdrawn = 0 if is_restarting else max(0, sum(node.capacity.values()) - sum(node.allocatable.values()))
     cards.account_for(withdrawn)
     cards.note_unadvertised()
-    for testimony in cluster_state.failed_checks(pods):
-        cards.add(testimony, is_trusted=False)
+    for observation in cluster_state.failed_checks(pods):
+        cards.add(observation, is_trusted=False)
     if is_restarting:
         silences.append(silence("device plugin", node.unusable or "", "Look at the device plugin's pod."))
 
@@ -59,25 +59,27 @@ def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod]) -> NodeHealth
 class _Cards:
     def __init__(self, node: GpuNode, scrape: Scrape) -> None:
         self._node = node
-        exported = [] if isinstance(scrape, Finding) else scrape
+        exported = [] if isinstance(scrape, HealthFinding) else scrape
         self.known = _with_unlisted(node, exported)
-        self.unplaced = Testimony(Gpu())
+        self.unplaced = Observation(Gpu())
 
-    def add(self, testimony: Testimony, *, is_trusted: bool = True) -> None:
-        matches = [card for card in self.known if _is_same_card(card.gpu, testimony.gpu)]
+    def add(self, observation: Observation, *, is_trusted: bool = True) -> None:
+        matches = [card for card in self.known if _is_same_card(card.gpu, observation.gpu)]
         nameless = [card for card in self.known if not (card.gpu.uuid or card.gpu.serial)]
         if not matches and len(self.known) == 1 and (is_trusted or nameless):
             matches = self.known
         if len(matches) == 1:
-            matches[0].findings += testimony.findings
-            matches[0].workload += testimony.workload
+            matches[0].findings += observation.findings
+            matches[0].workload += observation.workload
             if is_trusted:
-                matches[0].gpu = filled(matches[0].gpu, testimony.gpu)
-        elif testimony.findings and (is_trusted or nameless or matches):
-            self.unplaced.findings += [cluster_state.unplaced(finding, testimony.gpu) for finding in testimony.findings]
-            self.unplaced.workload += testimony.workload
+                matches[0].gpu = filled(matches[0].gpu, observation.gpu)
+        elif observation.findings and (is_trusted or nameless or matches):
+            self.unplaced.findings += [
+                cluster_state.unplaced(finding, observation.gpu) for finding in observation.findings
+            ]
+            self.unplaced.workload += observation.workload
 
-    def add_about_node(self, finding: Finding) -> None:
+    def add_about_node(self, finding: HealthFinding) -> None:
         """It goes to the cards that show the same XID."""
         showing = [card for card in self.known if any(other.key == finding.key for other in card.findings)]
         for card in showing or (self.known if len(self.known) == 1 else [self.unplaced]):
@@ -99,7 +101,9 @@ class _Cards:
             suspects = [self.unplaced]
             text, step = f"{text}, and no source says which", "Test the node once it is idle, or read its kernel log."
         for card in suspects:
-            finding = Finding(source="allocatable", state=State.UNHEALTHY, text=text, next_step=step, key="withdrawn")
+            finding = HealthFinding(
+                source="allocatable", state=State.UNHEALTHY, text=text, next_step=step, key="withdrawn"
+            )
             card.findings.append(finding)
 
     def note_unadvertised(self) -> None:
@@ -108,12 +112,14 @@ class _Cards:
         if node.sharing == "none" and 0 < advertised < (node.gpus or 0):
             text = f"the node is labelled with {node.gpus} GPUs and advertises {advertised}"
             step = "Look for the missing GPU with lspci and in the kernel log."
-            self.add_about_node(Finding(source="capacity", state=State.WARNING, text=text, next_step=step, key=_ABSENT))
+            self.add_about_node(
+                HealthFinding(source="capacity", state=State.WARNING, text=text, next_step=step, key=_ABSENT)
+            )
 
 
-def _with_unlisted(node: GpuNode, exported: list[Testimony]) -> list[Testimony]:
+def _with_unlisted(node: GpuNode, exported: list[Observation]) -> list[Observation]:
     """Every card of the node: those on the exporter's page, then those that tests have seen, then bare slots."""
-    unlisted = list(standing_of(node.source).gpus) if node.sharing != "mig" else []
+    unlisted = list(status_of(node.source).gpus) if node.sharing != "mig" else []
     for card in exported:
         tested = [gpu for gpu in unlisted if _is_same_card(card.gpu, replace(gpu, index=None))]
         if len(tested) == 1:
@@ -130,14 +136,14 @@ def _with_unlisted(node: GpuNode, exported: list[Testimony]) -> list[Testimony]:
         gpus = [by_index.get(index) or Gpu(index=index) for index in free]
     else:
         gpus = [Gpu()] * missing
-    absent = Finding(
+    absent = HealthFinding(
         source="exporter",
         state=State.WARNING,
         text=f"it lists {len(exported)} of the node's {count} GPUs, and not this one",
         next_step="Look for the GPU with lspci, and for XID 79 in the kernel log.",
         key=_ABSENT,
     )
-    cards = [*exported, *(Testimony(gpu, findings=[absent] if exported else []) for gpu in gpus)]
+    cards = [*exported, *(Observation(gpu, findings=[absent] if exported else []) for gpu in gpus)]
     for card in cards:
         card.gpu = filled(card.gpu, Gpu(vendor=node.vendor, model=node.model))
     return cards
@@ -152,7 +158,7 @@ def _is_same_card(card: Gpu, other: Gpu) -> bool:
     return False
 
 
-def _is_suspect(card: Testimony) -> bool:
+def _is_suspect(card: Observation) -> bool:
     """Whether its evidence is of a kind for which a device plugin withdraws a GPU."""
     return card.state is State.UNHEALTHY or any(
         finding.key == _ABSENT or (finding.xid is not None and finding.xid not in IGNORED_BY_PLUGIN)
@@ -160,7 +166,7 @@ def _is_suspect(card: Testimony) -> bool:
     )
 
 
-def _are_holders_known(node: GpuNode, running: Sequence[Pod], cards: Sequence[Testimony]) -> bool:
+def _are_holders_known(node: GpuNode, running: Sequence[Pod], cards: Sequence[Observation]) -> bool:
     """Only when every GPU that a pod requests is shown with that pod. With sharing, a card shows one pod of many."""
     shown = Counter(name for card in cards for name in card.workload) if node.sharing == "none" else Counter()
     return all(shown[pod.full_name] >= gpu_count(pod) for pod in running)

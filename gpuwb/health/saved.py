@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuwb.health.dcgm_diag import is_diag_report, read_diag_report
-from gpuwb.health.findings import GpuHealth
-from gpuwb.health.kernel_log import KernelLog, is_kernel_log
-from gpuwb.health.saved_page import is_page, read_saved_page
-from gpuwb.health.smi import is_smi_report, read_smi_report
-from gpuwb.health.testimony import Testimony, merge
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.model.files import read_blocks
+from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.files.reading import read_blocks
+from gpuwb.health.readers.dcgm_diag import is_diag_report, read_diag_report
+from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
+from gpuwb.health.readers.saved_page import is_page, read_saved_page
+from gpuwb.health.readers.smi import is_smi_report, read_smi_report
+from gpuwb.health.rules.findings import GpuHealth
+from gpuwb.health.rules.observations import Observation, merge
 
 _log = logging.getLogger(__name__)
 
@@ -35,22 +35,22 @@ def read_saved(paths: Sequence[str | Path]) -> list[GpuHealth]:
     """The files are merged by UUID or PCI address, and the worst evidence wins."""
     if not paths:
         raise UsageError(f"name at least one file: {_KINDS}")
-    testimonies = []
+    observations = []
     for path in paths:
         try:
-            testimonies += _read_file(path)
+            observations += _read_file(path)
         except UsageError:
             raise
         except GpuwbError as error:
             raise UsageError(f"{path}: {error}") from error
-    hosts = {said.node for said in testimonies}
-    cards = merge(testimonies)
+    hosts = {said.node for said in observations}
+    cards = merge(observations)
     if vanished := sorted(host for host in hosts - {card.node for card in cards} if host):
         _log.warning("the evidence from %s was joined to cards that another file puts on another host", vanished[0])
     return [card.conclude() for card in cards]
 
 
-def _read_file(path: str | Path) -> list[Testimony]:
+def _read_file(path: str | Path) -> list[Observation]:
     """People paste the output of several commands into one file."""
     log, reports = KernelLog(), _Reports()
     head = ""
@@ -58,9 +58,9 @@ def _read_file(path: str | Path) -> list[Testimony]:
         head = head or block
         log.read(block)
         reports.add(block)
-    testimonies = [*reports.testimonies(str(path)), *log.testimonies()]
-    if testimonies:
-        return testimonies
+    observations = [*reports.observations(str(path)), *log.observations()]
+    if observations:
+        return observations
     if log.has_driver_lines or is_kernel_log(head):
         _log.warning("%s is a kernel log with no XID in it, which says nothing of any GPU", path)
         return []
@@ -88,7 +88,7 @@ class _Reports:
             limit = f"the limit of {MAX_REPORT_BYTES >> 20} MiB"
             raise GpuwbError(f"its metrics or reports are larger than {limit}. Only a kernel log on its own may be")
 
-    def testimonies(self, place: str) -> list[Testimony]:
+    def observations(self, place: str) -> list[Observation]:
         text = "".join(self._blocks) if self.size else ""
         return [
             *(read_diag_report(text, place) if is_diag_report(text) else ()),

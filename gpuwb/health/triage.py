@@ -6,13 +6,13 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwb.health.findings import Finding, GpuHealth, NodeHealth, State
-from gpuwb.health.testimony import filled
-from gpuwb.model import standing
-from gpuwb.model.journal import Entry, Happening
-from gpuwb.model.records import Gpu
-from gpuwb.model.rows import Row
-from gpuwb.model.verdicts import Verdict
+from gpuwb.health.rules.findings import GpuHealth, HealthFinding, NodeHealth, State
+from gpuwb.health.rules.observations import filled
+from gpuwb.model.nodes import status
+from gpuwb.model.results.journal import Entry, Happening
+from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.rows import Row
+from gpuwb.model.results.verdicts import Verdict
 
 _TEST = "test"
 _MOST_EPISODES = 5
@@ -23,7 +23,7 @@ _TEST_WITHDRAWN = " No pod can request a withdrawn GPU: `gpuwb watch --once` tes
 class Past(Struct, frozen=True):
     """What is remembered, apart from the health sources."""
 
-    standing: standing.Standing
+    standing: status.NodeTestStatus
     # The cards that tests have seen, which know more of themselves than an exporter does.
     cards: Sequence[Gpu]
     entries: Sequence[Entry]
@@ -93,19 +93,19 @@ def _with_open_failures(gpus: list[GpuHealth], past: Past) -> list[GpuHealth]:
     return gpus
 
 
-def _is_about(finding: standing.Finding, gpu: Gpu) -> bool:
+def _is_about(finding: status.OpenFinding, gpu: Gpu) -> bool:
     if finding.uuid and gpu.uuid:
         return finding.uuid == gpu.uuid
     return finding.index is not None and finding.index == gpu.index
 
 
-def _as_finding(finding: standing.Finding, past: Past) -> Finding:
+def _as_finding(finding: status.OpenFinding, past: Past) -> HealthFinding:
     rows = [row for row in past.results(finding.uuid) if row["run"] == finding.run] if finding.uuid else []
     simulated = " on a simulated GPU" if any(row["simulated"] for row in rows) else ""
     # A failure has no run where the node's label is all that is left of it.
     usual = f"Run `{finding.recipe}` on it again." if finding.run else _NO_RUN_STEP
     step = next((row["next_step"] for row in rows if row["next_step"]), usual)
-    return Finding(
+    return HealthFinding(
         source=_TEST,
         state=State.UNHEALTHY if finding.verdict.is_failure else State.WARNING,
         text=f"{finding.recipe} gave {finding.verdict}{simulated}: {finding.reason}",

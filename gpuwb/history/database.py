@@ -19,8 +19,8 @@ from typing import Any
 
 import msgspec
 
-from gpuwb.model.errors import GpuwbError
-from gpuwb.model.rows import RESULT_COLUMNS
+from gpuwb.errors import GpuwbError
+from gpuwb.model.results.rows import RESULT_COLUMNS
 
 _log = logging.getLogger(__name__)
 

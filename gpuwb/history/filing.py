@@ -9,11 +9,11 @@ import msgspec
 
 from gpuwb.history.database import COLUMNS, JUDGED, UNDECODABLE
 from gpuwb.history.readings import readings_of
-from gpuwb.model.cases import Backend, Trigger
-from gpuwb.model.packing import pack
-from gpuwb.model.records import Origin, Record
-from gpuwb.model.rows import RESULT_COLUMNS, result_rows
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.results.cases import Backend, Trigger
+from gpuwb.model.results.packing import pack
+from gpuwb.model.results.records import Origin, Record
+from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
+from gpuwb.model.results.verdicts import Verdict
 
 
 class StoredResult(msgspec.Struct):

@@ -7,14 +7,14 @@ from statistics import median
 import msgspec
 from msgspec import Struct
 
-from gpuwb.model.cases import Backend
-from gpuwb.model.limits import is_power_capped
+from gpuwb.model.judging.votes import outvoted_digests, past_digests
 from gpuwb.model.names import digest
-from gpuwb.model.records import ActionResult, Counters, Gpu, GpuResult, Link, Measurement, Record
-from gpuwb.model.rows import Row
-from gpuwb.model.standing import Standing, recipe_name
-from gpuwb.model.verdicts import Verdict
-from gpuwb.model.votes import outvoted_digests, past_digests
+from gpuwb.model.nodes.status import NodeTestStatus, recipe_name
+from gpuwb.model.recipes.limits import is_power_capped
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.records import ActionResult, Counters, Gpu, GpuResult, Link, Measurement, Record
+from gpuwb.model.results.rows import Row
+from gpuwb.model.results.verdicts import Verdict
 
 _LINK_RATES = ("host_to_device_rate", "device_to_host_rate", "peer_rate")
 
@@ -77,7 +77,7 @@ def readings_of(record: Record) -> list[Reading]:
     workload = digest(msgspec.json.encode(actions, order="sorted").decode())
     # Under pulses, a rate depends on how they fall.
     pulsed = {action.get("name") for action in actions if action.get("pulse_s")}
-    findings = Standing().after(record, None).findings if record.verdict.is_failure else ()
+    findings = NodeTestStatus().after(record, None).findings if record.verdict.is_failure else ()
     lasting = {(finding.uuid, finding.index) for finding in findings if finding.lasting}
     readings = []
     for result in record.gpus:

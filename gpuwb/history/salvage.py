@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpuwb.cluster.mailbox import PLAN_FORMAT
+from gpuwb.cluster.results.record_store import PLAN_FORMAT
+from gpuwb.errors import GpuwbError, UsageError
 from gpuwb.history.database import HISTORY_FORMAT, UNDECODABLE, HistoryError
 from gpuwb.history.filing import StoredResult, stored_record
 from gpuwb.history.store import History
-from gpuwb.model.cases import Backend, Case
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.model.events import TestEvent
-from gpuwb.model.journal import Entry
 from gpuwb.model.names import dated
-from gpuwb.model.packing import UnreadableRecordError, inflate
-from gpuwb.model.records import Gpu, GpuResult, Origin, Record
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.events import TestEvent
+from gpuwb.model.results.journal import Entry
+from gpuwb.model.results.packing import UnreadableRecordError, inflate
+from gpuwb.model.results.records import Gpu, GpuResult, Origin, Record
 
 T = TypeVar("T")
 

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpuwb.cluster import keys
+from gpuwb.cluster.client import keys
+from gpuwb.files.places import home
 from gpuwb.history import unsaved
 from gpuwb.history.database import COLUMNS, FAILED, HISTORY_FORMAT, JUDGED, UNDECODABLE, Database, HistoryError
 from gpuwb.history.filing import StoredResult, as_json, insert_record, is_sound, rank, stamp, stored_record
 from gpuwb.history.readings import Reading
-from gpuwb.model.cases import Backend
-from gpuwb.model.events import TestEvent
-from gpuwb.model.journal import Entry
-from gpuwb.model.places import home
-from gpuwb.model.records import Gpu, Origin, Record
-from gpuwb.model.rows import RESULT_COLUMNS, Row
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import TestEvent
+from gpuwb.model.results.journal import Entry
+from gpuwb.model.results.records import Gpu, Origin, Record
+from gpuwb.model.results.rows import RESULT_COLUMNS, Row
+from gpuwb.model.results.verdicts import Verdict
 
 _log = logging.getLogger(__name__)
 

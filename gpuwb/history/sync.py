@@ -10,22 +10,22 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpuwb.cluster import keys
-from gpuwb.cluster.api import CONFIG_MAPS, JOBS, ApiError
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.events import collect_events
-from gpuwb.cluster.jobs import RETENTION_S, TESTS
-from gpuwb.cluster.journal import ENTRIES, open_entry
-from gpuwb.cluster.mailbox import PLAN_FORMAT, PLAN_KEY, PLAN_PREFIX, PLANS, RECORDS, open_record
-from gpuwb.cluster.marks import standing_of
-from gpuwb.cluster.objects import ConfigMap, Job, Meta, Named
-from gpuwb.cluster.queries import each_node
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, ApiError
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import ConfigMap, Job, Meta, Named
+from gpuwb.cluster.jobs.job import RETENTION_S, TESTS
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.results.events import collect_events
+from gpuwb.cluster.results.journal import ENTRIES, open_entry
+from gpuwb.cluster.results.record_store import PLAN_FORMAT, PLAN_KEY, PLAN_PREFIX, PLANS, RECORDS, open_record
+from gpuwb.files.writing import replace_file
 from gpuwb.history.store import History, history_folder
-from gpuwb.model.events import TestEvent, problem_with
-from gpuwb.model.journal import Happening
 from gpuwb.model.names import digest
-from gpuwb.model.packing import UnreadableRecordError, check_time, inflate
-from gpuwb.model.writing import replace_file
+from gpuwb.model.results.events import TestEvent, problem_with
+from gpuwb.model.results.journal import Happening
+from gpuwb.model.results.packing import UnreadableRecordError, check_time, inflate
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -181,7 +181,7 @@ def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry
     now = cluster.api.now()
     by_age = sorted(records, key=lambda item: (item.creation_timestamp or now, int(item.resource_version)))
     latest = {item.annotations.get(keys.NODE): item.labels.get(keys.RUN) for item in by_age}
-    findings = {node.metadata.name: standing_of(node).findings for node in each_node(cluster.api)}
+    findings = {node.metadata.name: status_of(node).findings for node in each_node(cluster.api)}
     kept_runs = {latest.get(node) for node in findings}
     kept_runs |= {finding.run for found in findings.values() for finding in found if finding.verdict.is_failure}
     jobs = cluster.api.items(cluster.path(JOBS), Job, {"labelSelector": TESTS})

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuwb.files.writing import replace_file
 from gpuwb.model.names import digest, shorten
-from gpuwb.model.packing import MAX_UNPACKED_BYTES, UnreadableRecordError, pack, unpack
-from gpuwb.model.records import Record
-from gpuwb.model.writing import replace_file
+from gpuwb.model.results.packing import MAX_UNPACKED_BYTES, UnreadableRecordError, pack, unpack
+from gpuwb.model.results.records import Record
 
 _log = logging.getLogger(__name__)
 

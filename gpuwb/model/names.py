@@ -5,7 +5,7 @@ import re
 import secrets
 from datetime import UTC, datetime
 
-from gpuwb.model.errors import UsageError
+from gpuwb.errors import UsageError
 
 _LABEL_PART = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"

@@ -12,19 +12,19 @@ from typing import Self
 import msgspec
 import psutil
 
-from gpuwb.cluster import keys
-from gpuwb.cluster.api import NAMESPACES
-from gpuwb.cluster.install import install
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.model.places import home
-from gpuwb.model.simulated import Fault, SimulatedGpu
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import NAMESPACES
+from gpuwb.cluster.install.resources import install
+from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.files.places import home
+from gpuwb.model.gpus.simulated import Fault, SimulatedGpu
 from gpuwb.sandbox import requests
-from gpuwb.sandbox.claims import claim_folder
+from gpuwb.sandbox.control_plane.kubeconfig import admin_api
+from gpuwb.sandbox.control_plane.programs import Programs, find_programs
 from gpuwb.sandbox.fleet import DEFAULT_FLEET, FleetNode, check_fleet
-from gpuwb.sandbox.kubeconfig import admin_api
+from gpuwb.sandbox.kubelet.claims import claim_folder
 from gpuwb.sandbox.layout import Layout
 from gpuwb.sandbox.process import Tethered
-from gpuwb.sandbox.programs import Programs, find_programs
 
 _POLL_S = 0.02
 _STOP_TIMEOUT_S = 15

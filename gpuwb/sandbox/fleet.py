@@ -7,13 +7,13 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwb.model.errors import UsageError, suggestion
-from gpuwb.model.fields import build, value_of
-from gpuwb.model.files import objects_in, read_documents
-from gpuwb.model.limits import figures_of, model_from_label, model_names
+from gpuwb.errors import UsageError, suggestion
+from gpuwb.files.fields import build, value_of
+from gpuwb.files.reading import objects_in, read_documents
+from gpuwb.model.gpus.simulated import Fault, why_impossible
 from gpuwb.model.names import check_label, is_dns_name
-from gpuwb.model.simulated import Fault, why_impossible
-from gpuwb.model.taints import parse_taint
+from gpuwb.model.nodes.taints import parse_taint
+from gpuwb.model.recipes.limits import figures_of, model_from_label, model_names
 
 MAX_NODES = 5000
 MAX_GPUS = 64

@@ -5,8 +5,8 @@ import socket
 import msgspec
 from msgspec import Struct
 
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.model.simulated import Fault
+from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.model.gpus.simulated import Fault
 from gpuwb.sandbox.fleet import FleetNode
 from gpuwb.sandbox.layout import Layout, socket_address
 

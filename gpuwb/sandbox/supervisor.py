@@ -11,14 +11,14 @@ from socketserver import StreamRequestHandler, ThreadingUnixStreamServer
 
 import msgspec
 
-from gpuwb.model.errors import GpuwbError, UsageError
+from gpuwb.errors import GpuwbError, UsageError
 from gpuwb.sandbox import requests
-from gpuwb.sandbox.agent import Agent
-from gpuwb.sandbox.control_plane import ControlPlane
-from gpuwb.sandbox.egress import EgressServer
+from gpuwb.sandbox.control_plane.programs import Programs
+from gpuwb.sandbox.control_plane.servers import ControlPlane
 from gpuwb.sandbox.fleet import check_fault
+from gpuwb.sandbox.kubelet.agent import Agent
+from gpuwb.sandbox.kubelet.egress import EgressServer
 from gpuwb.sandbox.layout import Layout, socket_address
-from gpuwb.sandbox.programs import Programs
 
 _CHECK_S = 1.0
 

@@ -1,6 +1,6 @@
 """Memory bandwidth: checked copies between two buffers far larger than the cache."""
 
-from gpuwb.model.records import Evidence
+from gpuwb.model.results.records import Evidence
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.relay import Leg, relay
 from gpuwb.stress.session import Session

@@ -9,9 +9,9 @@ import numpy as np
 
 from gpuwb.devices.formats import Format
 from gpuwb.devices.protocol import Device, DeviceError
-from gpuwb.model.actions import Precision
 from gpuwb.model.names import digest
-from gpuwb.model.records import Evidence, Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Evidence, Trouble
 from gpuwb.stress.known_answers import period_of
 from gpuwb.stress.ledger import Example, Page, WordCheck
 from gpuwb.stress.products import FIXED_INPUTS, KNOWN_ANSWER, OTHER_SHAPE, Inputs, Products, inputs_of

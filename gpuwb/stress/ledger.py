@@ -19,7 +19,7 @@ from gpuwb.devices.protocol import (
     Pattern,
     Shape,
 )
-from gpuwb.model.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, Trouble
 from gpuwb.stress.session import BATCHES_IN_FLIGHT
 
 ZEROS = Pattern(Shape.CONSTANT)

@@ -1,8 +1,8 @@
 """The memory test: patterns and their inverses over nearly all free memory."""
 
 from gpuwb.devices.protocol import ALL_ONES, Buffer, Device, Pattern, Shape
-from gpuwb.model.actions import DEFAULT_MEMORY_SHARE
-from gpuwb.model.records import Evidence
+from gpuwb.model.recipes.actions import DEFAULT_MEMORY_SHARE
+from gpuwb.model.results.records import Evidence
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.session import Session
 

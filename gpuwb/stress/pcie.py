@@ -1,7 +1,7 @@
 """The link to the host: checked copies to pinned memory and back."""
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, Trouble
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.relay import Leg, relay, transfer_bytes
 from gpuwb.stress.session import Session

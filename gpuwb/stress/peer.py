@@ -1,7 +1,7 @@
 """One row of the peer matrix: checked copies to each other GPU and back."""
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.records import Evidence, PeerCopy, Trouble
+from gpuwb.model.results.records import Evidence, PeerCopy, Trouble
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.relay import Leg, relay, transfer_bytes
 from gpuwb.stress.session import Session

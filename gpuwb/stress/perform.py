@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.actions import Kind
-from gpuwb.model.records import Evidence, Trouble
+from gpuwb.model.recipes.actions import Kind
+from gpuwb.model.results.records import Evidence, Trouble
 from gpuwb.stress.bandwidth import run_bandwidth
 from gpuwb.stress.gemm import run_gemm
 from gpuwb.stress.memory import run_memory

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuwb.devices.protocol import WORD_BYTES, Buffer, DeviceError, Dimensions, Pattern, Shape
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Trouble
 from gpuwb.stress.known_answers import exact_rows, period_of
 from gpuwb.stress.ledger import ZEROS, Ledger, Page
 from gpuwb.stress.session import Session

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpuwb.devices.protocol import Device
-from gpuwb.model.actions import Action
 from gpuwb.model.names import digest
-from gpuwb.model.records import Gpu
+from gpuwb.model.recipes.actions import Action
+from gpuwb.model.results.records import Gpu
 
 # The host reads one batch's results while the device works on the next.
 BATCHES_IN_FLIGHT = 2

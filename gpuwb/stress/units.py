@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuwb.devices.protocol import ALL_ONES, WORD_BYTES, Buffer, DeviceError, Multiprocessors, Pattern, Shape, Words
 from gpuwb.devices.units import ROW_WORDS, SAMPLES, SM, SPECIAL_FUNCTIONS, Unit, block_rows, samples_of
 from gpuwb.model.names import digest
-from gpuwb.model.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, Trouble
 from gpuwb.stress.ledger import ZEROS, WordCheck
 from gpuwb.stress.session import BATCHES_IN_FLIGHT, Session
 

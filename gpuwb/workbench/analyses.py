@@ -5,29 +5,29 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from gpuwb.history import comparison
-from gpuwb.history.fleet import Review, review
-from gpuwb.history.life import life_of
-from gpuwb.history.outliers import STATES, outlier_rows, place_all
+from gpuwb.analysis import comparison
+from gpuwb.analysis.fleet import Review, review
+from gpuwb.analysis.life import life_of
+from gpuwb.analysis.outliers import STATES, outlier_rows, place_all
+from gpuwb.analysis.timeline import gap_rows, timeline_rows
+from gpuwb.config.amd import parse_trigger
+from gpuwb.errors import ClusterError, UsageError, suggestion
+from gpuwb.files.fields import build
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
-from gpuwb.history.timeline import gap_rows, timeline_rows
-from gpuwb.model.cases import Backend
-from gpuwb.model.config import parse_trigger
-from gpuwb.model.errors import ClusterError, UsageError, suggestion
-from gpuwb.model.events import TEST_REASONS
-from gpuwb.model.fields import build
-from gpuwb.model.rows import Row
-from gpuwb.model.verdicts import Verdict
-from gpuwb.views import fleet, life, speed, timeline
-from gpuwb.views.rendering import count, minute, some_of
-from gpuwb.views.text import Caveat
-from gpuwb.workbench.documents import Analysis
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import TEST_REASONS
+from gpuwb.model.results.rows import Row
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.views.html.rendering import count, minute, some_of
+from gpuwb.views.html.text import Caveat
+from gpuwb.views.pages import fleet, life, speed, timeline
 from gpuwb.workbench.evidence import write_evidence
-from gpuwb.workbench.launch import known_plan
-from gpuwb.workbench.options import Nodes, node_names
+from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.launch import known_plan
+from gpuwb.workbench.options.campaign import Nodes, node_names
+from gpuwb.workbench.options.connection import Connection, Synced
 from gpuwb.workbench.scope import Scope, fleet_scope, job_scope
-from gpuwb.workbench.site import Site, Synced
 
 _MOST_DAYS = 3660
 _OUTLIER_DAYS = 30
@@ -42,7 +42,7 @@ class Analyses:
     Results of two back ends are never pooled. `device` chooses one: by default cuda if the history has any.
     """
 
-    _site: Site
+    _connection: Connection
 
     def outliers(
         self,
@@ -56,9 +56,11 @@ class Analyses:
         since, until = _period(days)
         if pods_namespace and pods is None:
             raise UsageError("the pods' namespace needs a selector of pods")
-        scope = fleet_scope(self._site) if pods is None else job_scope(self._site.cluster, pods, pods_namespace)
+        scope = (
+            fleet_scope(self._connection) if pods is None else job_scope(self._connection.cluster, pods, pods_namespace)
+        )
         history, gaps = self._synced()
-        backend, left_out = _choose_device(self._site, history, device)
+        backend, left_out = _choose_device(self._connection, history, device)
         rows = _outlier_rows(history, backend, since, scope)
         facts = [*self._facts(since, until), f"pods {pods}" if pods else ""]
         caveats = [*gaps, *left_out, *self._scope_caveats(scope)]
@@ -73,7 +75,7 @@ class Analyses:
             raise UsageError("name the campaigns before and after: `gpuwb history` lists them")
         if before == after:
             raise UsageError(f"before and after are both {before!r}: name two campaigns")
-        synced = self._site.sync()
+        synced = self._connection.sync()
         history = synced.history
         old, new = _campaign(history, before), _campaign(history, after)
         devices = {reading.device for reading in (*old, *new)}
@@ -85,7 +87,7 @@ class Analyses:
         sampled = uuids[:: len(uuids) // _NOISE_CARDS + 1]
         runs = history.readings(uuids=sampled, device=old[0].device, since=old[0].time - timedelta(days=_NOISE_DAYS))
         found = comparison.compare(old, new, [run for run in runs if run.time <= old[-1].time], percent / 100)
-        caveats = [*_unreported(self._site, synced, after, new), *_old_drivers(history, found.settings, new)]
+        caveats = [*_unreported(self._connection, synced, after, new), *_old_drivers(history, found.settings, new)]
         if old[0].time > new[-1].time:
             caveats.insert(0, Caveat(f"Campaign {before} is the later of the two: before and after may be swapped."))
         facts = [f"before: {before}", f"after: {after}", self._where(), f"tolerance {percent:g}%"]
@@ -94,11 +96,11 @@ class Analyses:
     def fleet_report(self, *, days: float = 7, device: str | None = None) -> Analysis:
         """New, open and fixed faults, coverage, slow GPUs, drift, repeat offenders, GPU-hours and Events."""
         since, until = _period(days)
-        (history, gaps), scope = self._synced(), fleet_scope(self._site)
-        backend, left_out = _choose_device(self._site, history, device)
+        (history, gaps), scope = self._synced(), fleet_scope(self._connection)
+        backend, left_out = _choose_device(self._connection, history, device)
         found = review(history, backend, since, until, scope.counts if scope else None, scope.joined if scope else {})
         slow = _outlier_rows(history, backend, min(since, until - timedelta(days=_OUTLIER_DAYS)), scope)
-        events = _timeline(history, since, until, backend is Backend.SIM) if self._site.remote else None
+        events = _timeline(history, since, until, backend is Backend.SIM) if self._connection.remote else None
         caveats = [*gaps, *left_out, *self._scope_caveats(scope)]
         caveats += _beyond_the_history(found, scope, events.events) if scope and events else []
         return Analysis(fleet.report(found, slow, events, self._facts(since, until), caveats), "faults")
@@ -114,7 +116,7 @@ class Analyses:
     ) -> Analysis:
         """Test Events by node, ours and AMD's, with the hours in which nobody collected them."""
         since, until = _period(days)
-        if self._site.remote is None:
+        if self._connection.remote is None:
             raise UsageError("a local workbench has no Events: use gpuwb.connect()")
         reasons = {name.lower(): name for name in TEST_REASONS}
         if reason and reason.lower() not in reasons:
@@ -140,29 +142,29 @@ class Analyses:
 
     def evidence(self, gpu: str, path: str | Path | None = None) -> Path:
         """Write a ZIP archive on one GPU for its vendor, to the given file or folder. It names no tenant."""
-        history = self._site.synced_history()
+        history = self._connection.synced_history()
         return write_evidence(history, life_of(history, gpu), path)
 
     def evidence_for(self, analysis: Analysis, folder: str | Path | None) -> list[Path]:
         """An archive in `folder` for each open fault of a fleet report. With no folder, none is written."""
         if not folder:
             return []
-        faults, history = analysis.table("faults"), self._site.synced_history()
+        faults, history = analysis.table("faults"), self._connection.synced_history()
         uuids = faults.loc[faults["closed"].isna(), "uuid"].dropna().unique()
         return [write_evidence(history, life_of(history, uuid), f"{folder}/") for uuid in uuids]
 
     def _synced(self) -> tuple[History, list[Caveat]]:
-        synced = self._site.sync()
+        synced = self._connection.sync()
         return synced.history, _sync_caveats(synced)
 
     def _scope_caveats(self, scope: Scope | None) -> Sequence[Caveat]:
-        if scope is None and self._site.remote:
+        if scope is None and self._connection.remote:
             text = "The cluster did not list its nodes, so GPUs that were never tested are not counted."
             return [Caveat(text, Verdict.SKIPPED, "the cluster did not answer")]
         return scope.caveats if scope else ()
 
     def _where(self) -> str:
-        return f"context {self._site.remote.context}" if self._site.remote else "this machine"
+        return f"context {self._connection.remote.context}" if self._connection.remote else "this machine"
 
     def _facts(self, since: datetime, until: datetime) -> list[str]:
         return [f"{minute(since)} to {minute(until)} UTC", self._where()]
@@ -185,7 +187,7 @@ def _period(days: float) -> tuple[datetime, datetime]:
     return now - timedelta(days=length), now
 
 
-def _choose_device(site: Site, history: History, device: str | None) -> tuple[Backend, list[Caveat]]:
+def _choose_device(site: Connection, history: History, device: str | None) -> tuple[Backend, list[Caveat]]:
     present = history.devices()
     usual = Backend.CUDA
     with contextlib.suppress(ClusterError):
@@ -234,7 +236,7 @@ def _campaign(history: History, name: str) -> list[Reading]:
     raise UsageError(f"the history has no campaign {name!r}.{hint}")
 
 
-def _unreported(site: Site, synced: Synced, campaign: str, readings: Sequence[Reading]) -> list[Caveat]:
+def _unreported(site: Connection, synced: Synced, campaign: str, readings: Sequence[Reading]) -> list[Caveat]:
     """A node that has yet to report must not be taken for one that the canary left out."""
     # Without a sync, only the history can say that the campaign is over.
     plan = known_plan(None if synced.trouble else site.remote, synced.history, campaign)

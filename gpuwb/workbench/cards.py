@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuwb.cluster.api import Api
-from gpuwb.cluster.inventory import GpuNode
-from gpuwb.cluster.marks import standing_of
-from gpuwb.health.census import Census
+from gpuwb.cluster.client.api import Api
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.health.sources.discovery import GpuDiscovery
 from gpuwb.history.store import LatestVerdict
-from gpuwb.model.records import Gpu
-from gpuwb.model.rows import Row
+from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.rows import Row
 
 _IDENTITY = ("uuid", "vendor", "model", "pci", "serial", "kfd_id", "driver")
 CARD_COLUMNS = ("node", "gpu", *_IDENTITY, "verdict", "last_tested", "simulated")
@@ -22,7 +22,7 @@ def fleet_cards(api: Api, nodes: Sequence[GpuNode], tested: Iterable[LatestVerdi
         on_node.setdefault(latest.node, []).append(latest)
         by_name |= {name: latest for name in (latest.gpu.uuid, latest.gpu.serial) if name}
     with ThreadPoolExecutor(8) as pool:
-        exported = list(pool.map(Census(api).cards, (node.name for node in nodes)))
+        exported = list(pool.map(GpuDiscovery(api).cards, (node.name for node in nodes)))
     rows = []
     for node, cards in zip(nodes, exported, strict=True):
         # A later card in a slot has replaced the earlier one, and the exporter knows the latest of all.
@@ -34,7 +34,7 @@ def fleet_cards(api: Api, nodes: Sequence[GpuNode], tested: Iterable[LatestVerdi
         missing = max(0, (node.gpus or 0) - len(gpus))
         gpus += [Gpu(index=index) for index in free] if len(free) == missing else [Gpu()] * missing
         # A card that has failed one recipe is not sound for having passed another since.
-        findings = sorted(standing_of(node.source).findings, key=lambda finding: -finding.verdict.rank)
+        findings = sorted(status_of(node.source).findings, key=lambda finding: -finding.verdict.rank)
         standing = {finding.uuid: finding.verdict.value for finding in findings if finding.uuid}
         for gpu in sorted(gpus, key=lambda gpu: (gpu.index is None, gpu.index or 0)):
             row = card_row(node.name, gpu, by_name.get(gpu.uuid) or by_name.get(gpu.serial))

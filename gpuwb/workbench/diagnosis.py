@@ -9,28 +9,30 @@ from pathlib import Path
 
 import pandas as pd
 
-from gpuwb.cluster import keys, pre_start, queries
-from gpuwb.cluster.api import PODS, Api
-from gpuwb.cluster.inventory import GpuNode, describe
-from gpuwb.cluster.marks import standing_of
-from gpuwb.cluster.objects import Pod
-from gpuwb.cluster.tenants import UNFINISHED, Tenants
-from gpuwb.health.findings import HEALTH_COLUMNS, Finding, GpuHealth, NodeHealth, State, health_rows
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import PODS, Api
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.jobs import pre_start
+from gpuwb.cluster.nodes import queries
+from gpuwb.cluster.nodes.inventory import GpuNode, describe
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.cluster.nodes.tenants import UNFINISHED, Tenants
+from gpuwb.errors import ClusterError, UsageError
+from gpuwb.files.fields import build
+from gpuwb.files.text import printable
 from gpuwb.health.fleet import FleetReader, Sources
-from gpuwb.health.machine import read_machine
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, GpuHealth, HealthFinding, NodeHealth, State, health_rows
 from gpuwb.health.saved import read_saved
+from gpuwb.health.sources.machine import read_machine
 from gpuwb.health.triage import Assessment, Past, Suspect, assess, gpu_name
 from gpuwb.history.database import HistoryError
-from gpuwb.model.cases import Backend
-from gpuwb.model.errors import ClusterError, UsageError
-from gpuwb.model.fields import build
-from gpuwb.model.records import Gpu
-from gpuwb.model.standing import Standing
-from gpuwb.model.text import printable
-from gpuwb.views.rendering import with_code
-from gpuwb.workbench.frames import frame
-from gpuwb.workbench.options import Nodes, node_names
-from gpuwb.workbench.site import Site
+from gpuwb.model.nodes.status import NodeTestStatus
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.records import Gpu
+from gpuwb.views.html.rendering import with_code
+from gpuwb.workbench.options.campaign import Nodes, node_names
+from gpuwb.workbench.options.connection import Connection
+from gpuwb.workbench.options.frames import frame
 
 _log = logging.getLogger(__name__)
 
@@ -116,7 +118,7 @@ class Triage:
             ("Last test", suspect.last_test or "none in this history"),
         ]
 
-    def _age(self, finding: Finding, since: datetime | None) -> str:
+    def _age(self, finding: HealthFinding, since: datetime | None) -> str:
         time = finding.time or since
         if time is None:
             return "shown now; the source does not say since when"
@@ -126,7 +128,7 @@ class Triage:
 
 
 class Diagnosis:
-    _site: Site
+    _connection: Connection
 
     def health(
         self, selector: str | None = None, *, nodes: Nodes | None = None, device: str = "cuda", **sources: object
@@ -136,7 +138,7 @@ class Diagnosis:
         Sources: prometheus (a URL), exporter_selector, exporter_port, requests_per_second.
         """
         chosen = self._sources(sources)
-        if cluster := self._site.remote:
+        if cluster := self._connection.remote:
             found = list(filter(None, map(describe, queries.choose_nodes(cluster.api, node_names(nodes), selector))))
             healths = FleetReader(cluster.api, chosen).read(found, _pods(cluster.api, found))
         elif selector or nodes is not None or chosen != Sources():
@@ -148,7 +150,7 @@ class Diagnosis:
 
     def triage(self, node: str | None = None, *, device: str = "cuda", **sources: object) -> Triage:
         """Which of a node's GPUs is unwell, the evidence, who is affected and one next step. It changes nothing."""
-        cluster, chosen = self._site.remote, self._sources(sources)
+        cluster, chosen = self._connection.remote, self._sources(sources)
         if cluster is None:
             health = read_machine(build(Backend, device, "device"))
             if node not in (None, health.node):
@@ -162,18 +164,18 @@ class Diagnosis:
         pods = _pods(cluster.api, [found])
         (health,) = FleetReader(cluster.api, chosen).read([found], pods)
         holders = sorted(pod.full_name for pod in Tenants(pods).holders(node))
-        assessment = self._assess(health, holders, standing_of(found.source))
+        assessment = self._assess(health, holders, status_of(found.source))
         return Triage(assessment, f"context {cluster.context}", cluster.api.now(), _node_notes(found))
 
     def _sources(self, given: dict[str, object]) -> Sources:
-        return build(Sources, self._site.defaults_for(Sources) | given, "the health sources")
+        return build(Sources, self._connection.defaults_for(Sources) | given, "the health sources")
 
-    def _assess(self, health: NodeHealth, pods: list[str], standing: Standing | None) -> Assessment:
+    def _assess(self, health: NodeHealth, pods: list[str], standing: NodeTestStatus | None) -> Assessment:
         try:
-            history = self._site.synced_history()
+            history = self._connection.synced_history()
             if standing is None:
                 # A lone machine has no Node to remember its open failures.
-                standing = Standing()
+                standing = NodeTestStatus()
                 runs = list(dict.fromkeys(row["run"] for row in history.results(nodes=[health.node])))
                 uuids = {gpu.gpu.uuid for gpu in health.gpus}
                 for record in sorted(history.records(runs), key=lambda record: record.finished):
@@ -183,7 +185,7 @@ class Diagnosis:
             past = Past(standing, cards, history.entries(), lambda uuid: history.results(uuid=uuid))
         except (HistoryError, ClusterError) as error:
             _log.warning("%s. Triage goes on without the history.", error)
-            past = Past(standing or Standing(), (), (), lambda _: [])
+            past = Past(standing or NodeTestStatus(), (), (), lambda _: [])
         return assess(health, pods, past)
 
 

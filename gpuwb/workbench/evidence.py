@@ -15,19 +15,19 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from gpuwb.history.life import COUNTER_COLUMNS, STORY_COLUMNS, Life
+from gpuwb.analysis.life import COUNTER_COLUMNS, STORY_COLUMNS, Life
+from gpuwb.errors import UsageError
+from gpuwb.files.writing import replace_file
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
-from gpuwb.model.errors import UsageError
-from gpuwb.model.journal import Entry, Happening
 from gpuwb.model.names import shorten
-from gpuwb.model.records import ActionResult, GpuResult, Record
-from gpuwb.model.rows import MEASUREMENT_COLUMNS, Row, measurement_rows, write_csv
-from gpuwb.model.standing import recipe_name
-from gpuwb.model.verdicts import Verdict
-from gpuwb.model.writing import replace_file
-from gpuwb.views.evidence import evidence_page
-from gpuwb.workbench.notebooks import report_path
+from gpuwb.model.nodes.status import recipe_name
+from gpuwb.model.results.journal import Entry, Happening
+from gpuwb.model.results.records import ActionResult, GpuResult, Record
+from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, Row, measurement_rows, write_csv
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.views.html.report_files import report_path
+from gpuwb.views.pages.evidence import evidence_page
 
 _MOST_RECORDS = 20
 _HARDWARE_WORDS = re.compile(

@@ -7,33 +7,34 @@ from typing import Any
 
 import pandas as pd
 
-from gpuwb.campaign.labelling import LABEL_COLUMNS, Relabelling, relabel
-from gpuwb.campaign.planning import plan_cluster, plan_local
-from gpuwb.campaign.reaping import CLEANUP_COLUMNS, clean_up
-from gpuwb.cluster import keys, queries
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.install import install
-from gpuwb.cluster.jobs import RETENTION_S
+from gpuwb.campaign.execution.garbage_collection import CLEANUP_COLUMNS, clean_up
+from gpuwb.campaign.planning.planner import plan_cluster, plan_local
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.install.resources import install
+from gpuwb.cluster.jobs.job import RETENTION_S
+from gpuwb.cluster.nodes import queries
+from gpuwb.errors import UsageError
+from gpuwb.files.fields import build
 from gpuwb.history.sync import prune
-from gpuwb.model.cases import Backend
-from gpuwb.model.errors import UsageError
-from gpuwb.model.events import EVENT_COLUMNS, event_rows
-from gpuwb.model.fields import build
-from gpuwb.model.rows import RESULT_COLUMNS
-from gpuwb.model.taints import parse_taint
-from gpuwb.runner.run import list_gpus
+from gpuwb.lifecycle.labelling import LABEL_COLUMNS, Relabelling, relabel
+from gpuwb.model.nodes.taints import parse_taint
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import EVENT_COLUMNS, event_rows
+from gpuwb.model.results.rows import RESULT_COLUMNS
+from gpuwb.runner.engine.run import list_gpus
 from gpuwb.workbench.analyses import Analyses
-from gpuwb.workbench.campaigns import Campaign, Plan, launch_of, stored_plan
 from gpuwb.workbench.cards import CARD_COLUMNS, card_row, fleet_cards
 from gpuwb.workbench.console import Consoles
 from gpuwb.workbench.diagnosis import Diagnosis
-from gpuwb.workbench.frames import frame
 from gpuwb.workbench.guarding import Guarding
-from gpuwb.workbench.launch import Launch
+from gpuwb.workbench.handles.campaigns import Campaign, Plan, launch_of, stored_plan
+from gpuwb.workbench.handles.launch import Launch
+from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.offline import case_frame
-from gpuwb.workbench.options import Nodes, Options, chosen_nodes, load_config, node_names, parse_options
-from gpuwb.workbench.results import Result
-from gpuwb.workbench.site import Site
+from gpuwb.workbench.options.campaign import Nodes, Options, chosen_nodes, load_config, node_names, parse_options
+from gpuwb.workbench.options.connection import Connection
+from gpuwb.workbench.options.frames import frame
 from gpuwb.workbench.upkeep import Upkeep
 
 _DAY_S = 24 * 3600
@@ -50,28 +51,28 @@ def connect(
 ) -> "Workbench":
     """A workbench on a cluster, found as kubectl finds it. The last three settings shape the tests' pods."""
     cluster = Cluster.open(context or None, namespace, kubeconfig)
-    return Workbench(Site(cluster, image, _texts(pull_secrets, "pull_secrets"), runtime_class or None))
+    return Workbench(Connection(cluster, image, _texts(pull_secrets, "pull_secrets"), runtime_class or None))
 
 
 def local() -> "Workbench":
     """A workbench on this machine, with no cluster involved."""
-    return Workbench(Site())
+    return Workbench(Connection())
 
 
 class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
     """Made by `gpuwb.connect` or `gpuwb.local`."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Connection) -> None:
+        self._connection = site
 
     def __repr__(self) -> str:
-        cluster = self._site.remote
+        cluster = self._connection.remote
         where = f"context {cluster.context}, namespace {cluster.namespace}" if cluster else "this machine"
         return f"<Workbench on {where}>"
 
     def nodes(self, selector: str | None = None) -> pd.DataFrame:
         """A row for each GPU node."""
-        api = self._site.cluster.api
+        api = self._connection.cluster.api
         tenants = queries.find_tenants(api)
         return frame(
             (queries.node_row(node, tenants) for node in queries.gpu_nodes(api, selector)), queries.NODE_COLUMNS
@@ -79,8 +80,8 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
 
     def gpus(self, selector: str | None = None, *, device: str = "cuda") -> pd.DataFrame:
         """A row for each card, with its open finding or else its latest verdict. `device` is for this machine."""
-        tested = self._site.synced_history().latest_verdicts()
-        if cluster := self._site.remote:
+        tested = self._connection.synced_history().latest_verdicts()
+        if cluster := self._connection.remote:
             return frame(fleet_cards(cluster.api, list(queries.gpu_nodes(cluster.api, selector)), tested), CARD_COLUMNS)
         by_uuid = {latest.gpu.uuid: latest for latest in tested}
         gpus = list_gpus(build(Backend, device, "device"))
@@ -88,25 +89,27 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
 
     def pods(self, namespace: str | None = None, selector: str | None = None) -> pd.DataFrame:
         """A row for each pod, with the GPUs that it requests. By default, of every namespace."""
-        return frame(queries.pod_rows(self._site.cluster.api, namespace, selector), queries.POD_COLUMNS)
+        return frame(queries.pod_rows(self._connection.cluster.api, namespace, selector), queries.POD_COLUMNS)
 
     def kubernetes_events(self, namespace: str | None = None) -> pd.DataFrame:
         """A row for each Event that Kubernetes holds now, of any kind. By default, of every namespace."""
-        return frame(queries.kubernetes_event_rows(self._site.cluster.api, namespace), queries.KUBERNETES_EVENT_COLUMNS)
+        return frame(
+            queries.kubernetes_event_rows(self._connection.cluster.api, namespace), queries.KUBERNETES_EVENT_COLUMNS
+        )
 
     def events(self, namespaces: str | Sequence[str] = ()) -> pd.DataFrame:
         """Sync, then list every test Event ever collected: from our namespace, AMD's and `namespaces`."""
-        history = self._site.synced_history(_texts(namespaces, "namespaces"))
+        history = self._connection.synced_history(_texts(namespaces, "namespaces"))
         return frame((row for event in history.events() for row in event_rows(event)), EVENT_COLUMNS)
 
     def history(self, node: Nodes | None = None, uuid: str | None = None, campaign: str | None = None) -> pd.DataFrame:
         """Sync, then list a row for each GPU of each run, oldest first."""
-        rows = self._site.synced_history().results(nodes=node_names(node), uuid=uuid, campaign=campaign)
+        rows = self._connection.synced_history().results(nodes=node_names(node), uuid=uuid, campaign=campaign)
         return frame(rows, RESULT_COLUMNS)
 
     def config(self, source: str | Path, node: str | None = None, trigger: str = "manual") -> pd.DataFrame:
         """The test cases that would apply, from a file or from the live configmap/NAME."""
-        return case_frame(load_config(source, self._site.read_live_config), node, trigger)
+        return case_frame(load_config(source, self._connection.read_live_config), node, trigger)
 
     def plan(self, recipe: str | Path | None = None, **options: Any) -> Plan:
         """Which nodes a campaign would test, in what order, and why not the others. It changes nothing.
@@ -116,9 +119,11 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         Limits: wait, max_nodes, max_per_group, group_by, gpu_hours, deadline, max_failures, allow_skipped.
         Afterwards: quarantine, max_quarantined.
         """
-        request = parse_options(Options, {"recipe": recipe, **options}, self._site).request(self._site.read_live_config)
-        cluster = self._site.remote
-        return Plan(Launch(self._site, plan_cluster(cluster, request) if cluster else plan_local(request)))
+        request = parse_options(Options, {"recipe": recipe, **options}, self._connection).request(
+            self._connection.read_live_config
+        )
+        cluster = self._connection.remote
+        return Plan(Launch(self._connection, plan_cluster(cluster, request) if cluster else plan_local(request)))
 
     def test(self, recipe: str | Path | None = None, *, detach: bool = False, **options: Any) -> Campaign:
         """Plan a campaign with the options of `plan`, and start it in the background."""
@@ -126,23 +131,23 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
 
     def attach(self, campaign: str | None = None) -> Campaign:
         """Take up a campaign, from any machine: nodes still waiting are started, and none is repeated."""
-        return stored_plan(self._site, campaign).start()
+        return stored_plan(self._connection, campaign).start()
 
     def cancel(self, campaign: str | None = None) -> Result:
         """Stop a campaign, whoever started it, and wait until nothing of it is left on the nodes."""
-        return Campaign(launch_of(stored_plan(self._site, campaign)), to_cancel=True).wait()
+        return Campaign(launch_of(stored_plan(self._connection, campaign)), to_cancel=True).wait()
 
     def cleanup(self) -> pd.DataFrame:
         """Clear what killed runners and clients left behind, and record those runs. Running tests are left alone."""
-        rows = clean_up(self._site.cluster)
-        self._site.synced_history()
+        rows = clean_up(self._connection.cluster)
+        self._connection.synced_history()
         return frame(rows, CLEANUP_COLUMNS)
 
     def prune(self, days: float = RETENTION_S / _DAY_S, *, dry_run: bool = False) -> pd.DataFrame:
         """Delete from the cluster the old records that this history holds. Returns a row for each."""
         if not 0 <= days <= 36500:
             raise UsageError(f"days cannot be {days}")
-        gone = prune(self._site.cluster, self._site.history(), age_s=days * _DAY_S, dry_run=dry_run)
+        gone = prune(self._connection.cluster, self._connection.history(), age_s=days * _DAY_S, dry_run=dry_run)
         rows = (
             {"name": item.name, "node": item.annotations.get(keys.NODE), "created": item.creation_timestamp}
             for item in gone
@@ -166,21 +171,21 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
             add_taints=[parse_taint(text) for text in _texts(taint, "taint")],
             remove_taints=[parse_taint(text) for text in _texts(untaint, "untaint")],
         )
-        api = self._site.cluster.api
+        api = self._connection.cluster.api
         chosen = chosen_nodes(api, nodes, selector)
         return frame(relabel(api, chosen, change, dry_run=dry_run), LABEL_COLUMNS)
 
     def install(self, exporter_namespaces: str | Sequence[str] = ()) -> pd.DataFrame:
         """Make the namespace, the runner's rights and the policies that confine it. Doing so again is harmless."""
-        cluster = self._site.cluster
+        cluster = self._connection.cluster
         made = install(cluster.api, cluster.namespace, _texts(exporter_namespaces, "exporter_namespaces"))
         rows = ({"kind": item["kind"], **item["metadata"]} for item in made)
         return frame(rows, ("kind", "namespace", "name"))
 
 
-def site_of(workbench: Workbench) -> Site:
+def connection_of(workbench: Workbench) -> Connection:
     """For the rest of the package. A property would be public."""
-    return workbench._site
+    return workbench._connection
 
 
 def _texts(given: str | Sequence[str], name: str) -> tuple[str, ...]:

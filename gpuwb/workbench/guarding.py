@@ -4,17 +4,17 @@ from typing import Any
 
 import pandas as pd
 
-from gpuwb.campaign.quarantine import QUARANTINE_COLUMNS, RELEASE_COLUMNS, quarantine, release
-from gpuwb.workbench.documents import Analysis
-from gpuwb.workbench.frames import frame
-from gpuwb.workbench.options import Nodes, chosen_nodes, parse_options
-from gpuwb.workbench.site import Site
-from gpuwb.workbench.watch import Watch
-from gpuwb.workbench.watch_options import WatchOptions
+from gpuwb.lifecycle.quarantine import QUARANTINE_COLUMNS, RELEASE_COLUMNS, quarantine, release
+from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.watch import Watch
+from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, parse_options
+from gpuwb.workbench.options.connection import Connection
+from gpuwb.workbench.options.frames import frame
+from gpuwb.workbench.options.watch import WatchOptions
 
 
 class Guarding:
-    _site: Site
+    _connection: Connection
 
     def watch(self, duration: float = 0, **options: Any) -> Analysis:
         """Test each GPU that has turned unhealthy, once. Makes one pass, or polls for `duration` seconds.
@@ -24,7 +24,9 @@ class Guarding:
         Health: prometheus, exporter_selector, exporter_port, requests_per_second.
         Output: reports (a folder for a page of each test), summary (a JSON file), listen (HOST:PORT), prune.
         """
-        return Watch(self._site, parse_options(WatchOptions, {"duration": duration, **options}, self._site)).run()
+        return Watch(
+            self._connection, parse_options(WatchOptions, {"duration": duration, **options}, self._connection)
+        ).run()
 
     def quarantine(
         self,
@@ -36,7 +38,7 @@ class Guarding:
         dry_run: bool = False,
     ) -> pd.DataFrame:
         """Keep new pods off these nodes. Nothing is evicted. `run` is by default that of the open failure."""
-        cluster = self._site.cluster
+        cluster = self._connection.cluster
         chosen = chosen_nodes(cluster.api, nodes, selector)
         return frame(quarantine(cluster, chosen, reason, run, dry_run=dry_run), QUARANTINE_COLUMNS)
 
@@ -44,7 +46,7 @@ class Guarding:
         self, nodes: Nodes | None = None, reason: str = "", *, selector: str | None = None, dry_run: bool = False
     ) -> pd.DataFrame:
         """Lift our quarantine of these nodes, and close their open failures."""
-        cluster = self._site.cluster
+        cluster = self._connection.cluster
         return frame(
             release(cluster, chosen_nodes(cluster.api, nodes, selector), reason, dry_run=dry_run), RELEASE_COLUMNS
         )

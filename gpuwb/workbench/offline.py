@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from gpuwb.cluster import queries, saved
-from gpuwb.model import config
-from gpuwb.model.cases import Backend
-from gpuwb.model.choices import Choice
-from gpuwb.model.events import EVENT_COLUMNS, event_rows
-from gpuwb.model.recipes import builtin_recipes, load_recipe
-from gpuwb.workbench.frames import frame
+from gpuwb.cluster.nodes import queries
+from gpuwb.cluster.results import saved
+from gpuwb.config import amd
+from gpuwb.config.choices import Choice
+from gpuwb.model.recipes.recipe import builtin_recipes, load_recipe
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import EVENT_COLUMNS, event_rows
+from gpuwb.workbench.options.frames import frame
 
 _log = logging.getLogger(__name__)
 
@@ -46,11 +47,11 @@ def read_events(path: str | Path) -> pd.DataFrame:
 
 def read_config(path: str | Path, node: str | None = None, trigger: str = "manual") -> pd.DataFrame:
     """The test cases that a config.json, or a manifest of its ConfigMap, gives a node and a trigger."""
-    return case_frame(config.read_config(path), node, trigger)
+    return case_frame(amd.read_config(path), node, trigger)
 
 
-def case_frame(loaded: config.Config, node: str | None, trigger: str) -> pd.DataFrame:
-    choice = Choice(config=loaded, trigger=config.parse_trigger(trigger))
+def case_frame(loaded: amd.Config, node: str | None, trigger: str) -> pd.DataFrame:
+    choice = Choice(config=loaded, trigger=amd.parse_trigger(trigger))
     cases = choice.cases(node or "")
     for warning in choice.warnings(node or ""):
         _log.warning("%s", warning)

@@ -6,19 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gpuwb.cluster import keys, queries
-from gpuwb.cluster.api import PODS
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.inventory import GpuNode
-from gpuwb.cluster.objects import Pod
-from gpuwb.cluster.tenants import UNFINISHED, gpu_count, gpu_requests
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import PODS
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.nodes import queries
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.cluster.nodes.tenants import UNFINISHED, gpu_count, gpu_requests
+from gpuwb.errors import ClusterError, UsageError
 from gpuwb.health.fleet import FleetReader, Sources
-from gpuwb.model.errors import ClusterError, UsageError
-from gpuwb.model.records import Gpu
-from gpuwb.model.rows import Row
-from gpuwb.views.rendering import some_of
-from gpuwb.views.text import Caveat
-from gpuwb.workbench.site import Site
+from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.rows import Row
+from gpuwb.views.html.rendering import some_of
+from gpuwb.views.html.text import Caveat
+from gpuwb.workbench.options.connection import Connection
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Scope:
         return cards is None or any(gpu.uuid == row["uuid"] if gpu.uuid else gpu.index == row["gpu"] for gpu in cards)
 
 
-def fleet_scope(site: Site) -> Scope | None:
+def fleet_scope(site: Connection) -> Scope | None:
     """None for a single machine, and for a cluster that does not answer."""
     if site.remote is None:
         return None

@@ -4,31 +4,31 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from gpuwb.model.checkups import Checkup
-from gpuwb.model.errors import UsageError
-from gpuwb.model.fields import split_names
-from gpuwb.workbench.cluster_checkup import ClusterCheckup
-from gpuwb.workbench.frames import frame
-from gpuwb.workbench.host_checkup import check_host, check_kind
-from gpuwb.workbench.site import Site
-from gpuwb.workbench.uninstalling import UNINSTALL_COLUMNS, Uninstaller
+from gpuwb.errors import UsageError
+from gpuwb.files.fields import split_names
+from gpuwb.model.results.checkups import Checkup
+from gpuwb.workbench.admin.cluster_checkup import ClusterCheckup
+from gpuwb.workbench.admin.host_checkup import check_host, check_kind
+from gpuwb.workbench.admin.uninstalling import UNINSTALL_COLUMNS, Uninstaller
+from gpuwb.workbench.options.connection import Connection
+from gpuwb.workbench.options.frames import frame
 
 
 class Upkeep:
-    _site: Site
+    _connection: Connection
 
     def doctor(self, *, kind: bool = False, tolerate: str | Sequence[str] = ()) -> pd.DataFrame:
         """A row for each check of the cluster, or of this machine, with the command that mends what is wrong.
 
         `kind` also checks that this machine can pass GPUs into a kind cluster. `tolerate` is as in `plan`.
         """
-        if self._site.remote is None:
+        if self._connection.remote is None:
             found = [*check_host(), *(check_kind() if kind else ())]
         elif kind:
             raise UsageError("kind concerns this machine: use gpuwb.local().doctor(kind=True)")
         else:
             taints = split_names([tolerate] if isinstance(tolerate, str) else tolerate)
-            found = list(ClusterCheckup(self._site, taints).run())
+            found = list(ClusterCheckup(self._connection, taints).run())
         return frame((item._asdict() for item in found), Checkup._fields)
 
     def uninstall(self, *, volumes: bool = False, dry_run: bool = False) -> pd.DataFrame:
@@ -36,4 +36,4 @@ class Upkeep:
 
         The volumes of the watcher and of schedules hold histories of their own, and stay unless `volumes` is set.
         """
-        return frame(Uninstaller(self._site.cluster, volumes=volumes, dry_run=dry_run).run(), UNINSTALL_COLUMNS)
+        return frame(Uninstaller(self._connection.cluster, volumes=volumes, dry_run=dry_run).run(), UNINSTALL_COLUMNS)

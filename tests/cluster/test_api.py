@@ -11,28 +11,28 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gpuwb
-from gpuwb.campaign.launching import Launcher
-from gpuwb.campaign.plan import PlanData, Step
-from gpuwb.campaign.stored import offer_plan
-from gpuwb.cluster import leases
-from gpuwb.cluster.api import JOBS, NODES, Api
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.events import announce
-from gpuwb.cluster.install import path_of
-from gpuwb.cluster.jobs import PodSettings, job_manifest, job_name
-from gpuwb.cluster.mailbox import deposit_for_runner
-from gpuwb.cluster.marks import running_labels, set_running
-from gpuwb.cluster.objects import Named
-from gpuwb.cluster.quantities import amount
-from gpuwb.cluster.queries import each_node
-from gpuwb.cluster.selectors import parse_selector
-from gpuwb.cluster.workloads import Workload, schedule_manifests
-from gpuwb.model.cases import Backend, Case
-from gpuwb.model.events import Dialect
+from gpuwb.campaign.execution.launching import Launcher
+from gpuwb.campaign.planning.plan import PlanData, Step
+from gpuwb.campaign.planning.stored import offer_plan
+from gpuwb.cluster.client.api import JOBS, NODES, Api
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Named
+from gpuwb.cluster.client.quantities import amount
+from gpuwb.cluster.client.selectors import parse_selector
+from gpuwb.cluster.install.resources import path_of
+from gpuwb.cluster.install.workloads import Workload, schedule_manifests
+from gpuwb.cluster.jobs import leases
+from gpuwb.cluster.jobs.job import PodSettings, job_manifest, job_name
+from gpuwb.cluster.nodes.node_labels import running_labels, set_running
+from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.results.events import announce
+from gpuwb.cluster.results.record_store import deposit_for_runner
+from gpuwb.model.gpus.selection import Inventory
 from gpuwb.model.names import run_id, shorten
-from gpuwb.model.records import Gpu
-from gpuwb.model.roster import Inventory
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.events import Dialect
+from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.verdicts import Verdict
 from tests.waiting import wait_for
 
 FLOW = "/apis/flowcontrol.apiserver.k8s.io/v1"
@@ -142,14 +142,14 @@ def test_any_legal_names_give_objects_that_the_server_takes(dry, name, campaign,
     plan = PlanData(
         campaign=campaign, context="c", device=Backend.SIM, on_gpus=True, steps=(step,), recipes={recipe: {}}
     )
-    assignment = Launcher(dry, plan, None).assignment(step, None)
-    record = assignment.orders[0].untested(Verdict.SKIPPED, "a dry run")
+    payload = Launcher(dry, plan, None).payload(step, None)
+    record = payload.orders[0].untested(Verdict.SKIPPED, "a dry run")
     assert offer_plan(dry, plan) is plan
-    assert leases.acquire(dry, assignment)
-    assert dry.api.create(dry.path(JOBS), job_manifest(assignment, PodSettings(image="i"), {}, plan.tolerations))
+    assert leases.acquire(dry, payload)
+    assert dry.api.create(dry.path(JOBS), job_manifest(payload, PodSettings(image="i"), {}, plan.tolerations))
     assert deposit_for_runner(dry, record) is record
     announce(dry, record, dialect, {"kind": "Node", "name": name})
-    set_running(dry.api, "dry", assignment.job, running_labels(dialect, recipe, [index]))
+    set_running(dry.api, "dry", payload.job, running_labels(dialect, recipe, [index]))
 
 
 @given(NODE_NAMES, RECIPES, st.sampled_from(Dialect), st.data())

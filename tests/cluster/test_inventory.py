@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import gpuwb
-from gpuwb.workbench.frames import rows_of
+from gpuwb.workbench.options.frames import rows_of
 from tests.conftest import H100, MI300X
 
 NVIDIA = "nvidia.com/gpu"

@@ -4,7 +4,7 @@ import pytest
 
 import gpuwb
 from tests.clusters import View
-from tests.node.conftest import fakes, machine  # noqa: F401
+from tests.hardware import fakes, machine  # noqa: F401
 
 
 @pytest.fixture

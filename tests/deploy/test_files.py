@@ -10,7 +10,7 @@ import platformdirs
 import pytest
 import yaml
 
-from gpuwb.sandbox.programs import install_once
+from gpuwb.sandbox.control_plane.programs import install_once
 from tests.commands import ROOT
 from tests.conftest import unavailable
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuwb.model.errors import UsageError
-from gpuwb.model.gke import accelerator_type, machine_for
+from gpuwb.cluster.install.gke_machines import accelerator_type, machine_for
+from gpuwb.errors import UsageError
 from tests.commands import gpuwb, refusal
 
 # Notes each call's words, and answers the two questions that the script asks.

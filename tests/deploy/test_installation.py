@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 import gpuwb
-from gpuwb.cluster.connection import Cluster
-from gpuwb.cluster.install import manifests, path_of
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.install.resources import manifests, path_of
 from gpuwb.sandbox.control import Sandbox
 from gpuwb.sandbox.fleet import FleetNode
 from tests.clusters import View
 from tests.commands import BIN, rows
 from tests.conftest import H100, MI300X
-from tests.node.fakes.machine import write_files
+from tests.devices.fakes.machine import write_files
 from tests.waiting import wait_for
 
 CONFIG = "etc/nvidia-container-runtime/config.toml"

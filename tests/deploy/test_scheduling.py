@@ -8,11 +8,11 @@ import psutil
 import pytest
 import yaml
 
-from gpuwb.cluster.api import APPLY_PATCH
-from gpuwb.cluster.install import path_of
-from gpuwb.cluster.workloads import Workload, schedule_manifests
-from gpuwb.model.errors import UsageError
-from gpuwb.workbench.any_notebook import Notebook
+from gpuwb.automation.any_notebook import Notebook
+from gpuwb.cluster.client.api import APPLY_PATCH
+from gpuwb.cluster.install.resources import path_of
+from gpuwb.cluster.install.workloads import Workload, schedule_manifests
+from gpuwb.errors import UsageError
 from tests.commands import BIN, ROOT, gpuwb, refusal
 from tests.waiting import wait_for
 

@@ -1,8 +1,8 @@
 """Reading and arranging the health of sandbox nodes."""
 
-from gpuwb.cluster.api import NODES, PODS
-from gpuwb.cluster.inventory import describe
-from gpuwb.cluster.objects import Node, Pod
+from gpuwb.cluster.client.api import NODES, PODS
+from gpuwb.cluster.client.objects import Node, Pod
+from gpuwb.cluster.nodes.inventory import describe
 from gpuwb.health.fleet import FleetReader, Sources
 
 

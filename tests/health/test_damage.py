@@ -14,14 +14,14 @@ import urllib3
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuwb.cluster.exporters import read_bounded
-from gpuwb.health.exposition import Series
-from gpuwb.health.findings import HEALTH_COLUMNS, State, health_rows
-from gpuwb.health.prometheus import Prometheus
+from gpuwb.cluster.nodes.exporters import read_bounded
+from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.health.readers.exposition import Series
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, State, health_rows
 from gpuwb.health.saved import read_saved
-from gpuwb.health.scraping import query_fleet
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.workbench.frames import frame
+from gpuwb.health.sources.prometheus import Prometheus
+from gpuwb.health.sources.scraping import query_fleet
+from gpuwb.workbench.options.frames import frame
 from tests.health.texts import dcgm, diag, family, smi, xid_line
 
 PASSED = {"entity_id": 0, "status": "Pass"}
@@ -219,12 +219,12 @@ UNDER_A_CAP = """
 import resource, sys, urllib3
 resource.setrlimit(resource.RLIMIT_AS, (600 << 20, 600 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-from gpuwb.cluster.api import Api
-from gpuwb.cluster.credentials import Credentials
-from gpuwb.cluster.exporters import Exporter, read_page
-from gpuwb.health.prometheus import Prometheus
+from gpuwb.cluster.client.api import Api
+from gpuwb.cluster.client.credentials import Credentials
+from gpuwb.cluster.nodes.exporters import Exporter, read_page
+from gpuwb.health.sources.prometheus import Prometheus
 from gpuwb.health.saved import read_saved
-from gpuwb.model.errors import GpuwbError
+from gpuwb.errors import GpuwbError
 
 server, *paths = sys.argv[1:]
 api = Api(Credentials("endless", server, urllib3.PoolManager(), lambda _: None))

@@ -10,14 +10,14 @@ import msgspec
 import pytest
 
 import gpuwb
-from gpuwb.cluster.api import PODS, Api
-from gpuwb.cluster.exporters import exporters_among
-from gpuwb.cluster.objects import Pod as PodObject
-from gpuwb.health.exposition import parse_page
+from gpuwb.cluster.client.api import PODS, Api
+from gpuwb.cluster.client.objects import Pod as PodObject
+from gpuwb.cluster.nodes.exporters import exporters_among
 from gpuwb.health.fleet import FleetReader, Sources
-from gpuwb.health.metrics import read_series
 from gpuwb.health.node import judge_node
-from gpuwb.model.records import Gpu
+from gpuwb.health.readers.exposition import parse_page
+from gpuwb.health.readers.metrics import read_series
+from gpuwb.model.results.records import Gpu
 from tests.commands import rows
 from tests.conftest import H100, MI300X, unavailable
 from tests.health.cluster import health_of, inputs, set_status, states

@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 import gpuwb
-from gpuwb.health.machine import read_machine
-from gpuwb.model.cases import Backend
-from gpuwb.model.simulated import Fault, simulated_gpu
+from gpuwb.health.sources.machine import read_machine
+from gpuwb.model.gpus.simulated import Fault, simulated_gpu
+from gpuwb.model.results.cases import Backend
 from tests.commands import gpuwb as command
 from tests.conftest import H100
 from tests.health.cluster import states

@@ -4,9 +4,9 @@ import re
 import pytest
 
 import gpuwb
-from gpuwb.workbench.frames import rows_of
+from gpuwb.workbench.options.frames import rows_of
 from tests.health.texts import UUIDS, dcgm, diag, quiet_page, smi, xid_line
-from tests.product.in_process import listed, refused
+from tests.in_process import listed, refused
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import gpuwb
-from gpuwb.cluster.connection import Cluster
-from gpuwb.health.xids import sxid_finding, xid_finding
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.health.rules.xids import sxid_finding, xid_finding
 from gpuwb.history.sync import history_of
-from gpuwb.model.journal import Entry, Happening
-from gpuwb.model.xids import RULES
+from gpuwb.model.gpus.xids import RULES
+from gpuwb.model.results.journal import Entry, Happening
 from tests.health.cluster import set_status
-from tests.product.in_process import called
+from tests.in_process import called
 from tests.sandbox.pods import Pod, tenant_container
 
 

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from gpuwb.model.cases import Backend, Case
-from gpuwb.model.orders import Order
-from gpuwb.model.records import Gpu, GpuResult, Origin
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.recipes.run_spec import RunSpec
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.records import Gpu, GpuResult, Origin
+from gpuwb.model.results.verdicts import Verdict
 
 _clock = itertools.count()
 
@@ -21,7 +21,7 @@ def row(index, verdict, uuid="", **more):
 def record(*rows, recipe="mem", origin=Origin.RUNNER, run=None):
     """Each one is later than the last."""
     tick = next(_clock)
-    order = Order(run=run or f"run-{tick}", node="n", case=Case(recipe=recipe), recipe={}, device=Backend.CUDA)
+    order = RunSpec(run=run or f"run-{tick}", node="n", case=Case(recipe=recipe), recipe={}, device=Backend.CUDA)
     return replace(
         order.record(rows, origin=origin), finished=datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=tick)
     )

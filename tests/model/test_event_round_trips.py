@@ -8,13 +8,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuwb.cluster.events import announce, as_test_event
-from gpuwb.cluster.objects import Event
-from gpuwb.model import events
-from gpuwb.model.events import EVENT_COLUMNS, MAX_MESSAGE_BYTES, Dialect, event_rows, problem_with
-from gpuwb.model.records import ActionResult, Gpu, GpuResult
-from gpuwb.model.verdicts import Verdict, worst
-from gpuwb.workbench.frames import frame
+from gpuwb.cluster.client.objects import Event
+from gpuwb.cluster.results.events import announce, as_test_event
+from gpuwb.model.results import events
+from gpuwb.model.results.events import EVENT_COLUMNS, MAX_MESSAGE_BYTES, Dialect, event_rows, problem_with
+from gpuwb.model.results.records import ActionResult, Gpu, GpuResult
+from gpuwb.model.results.verdicts import Verdict, worst
+from gpuwb.workbench.options.frames import frame
 from tests.model.records import record
 
 # The design's table of verdicts.

@@ -4,10 +4,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from gpuwb.campaign.watching.symptoms import sick_and_well
-from gpuwb.health.findings import Finding, GpuHealth, NodeHealth, State
-from gpuwb.model.incidents import Symptom, advance, claim, decode_incidents, settle, suspect_nodes
-from gpuwb.model.records import Gpu
+from gpuwb.health.rules.findings import GpuHealth, HealthFinding, NodeHealth, State
+from gpuwb.model.nodes.incidents import Symptom, advance, claim, decode_incidents, settle, suspect_nodes
+from gpuwb.model.results.records import Gpu
+from gpuwb.watcher.symptoms import sick_and_well
 from tests.model.records import record, row
 
 START, MINUTE = datetime(2030, 1, 1, tzinfo=UTC), timedelta(minutes=1)
@@ -65,8 +65,8 @@ def test_an_untested_incident_follows_the_card_and_a_failed_check_outlasts_a_pas
 
 
 def test_many_failed_checks_are_one_incident_and_a_gpu_that_then_turns_unhealthy_is_another():
-    checks = [Finding(source="pre-start", state=State.WARNING, text="", key=f"pod-{pod}") for pod in range(100)]
-    unhealthy = Finding(source="exporter", state=State.UNHEALTHY, text="", key="amd")
+    checks = [HealthFinding(source="pre-start", state=State.WARNING, text="", key=f"pod-{pod}") for pod in range(100)]
+    unhealthy = HealthFinding(source="exporter", state=State.UNHEALTHY, text="", key="amd")
     incidents, due = {}, []
     for findings in (checks, checks, [unhealthy, *checks], [unhealthy]):
         gpu = GpuHealth(node="n", gpu=Gpu(index=0), state=findings[0].state, findings=tuple(findings))

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from gpuwb.history.store import History
-from gpuwb.model.events import MAX_MESSAGE_BYTES, Dialect, summarise
-from gpuwb.model.packing import MAX_VALUES, UnreadableRecordError, pack, unpack
-from gpuwb.model.records import ActionResult, Cause, Measurement, Origin, Sample
-from gpuwb.model.standing import Standing
-from gpuwb.model.verdicts import Verdict
+from gpuwb.model.nodes.status import NodeTestStatus
+from gpuwb.model.results.events import MAX_MESSAGE_BYTES, Dialect, summarise
+from gpuwb.model.results.packing import MAX_VALUES, UnreadableRecordError, pack, unpack
+from gpuwb.model.results.records import ActionResult, Cause, Measurement, Origin, Sample
+from gpuwb.model.results.verdicts import Verdict
 from tests.commands import ROOT
 from tests.model.records import record, row
 
@@ -109,7 +109,7 @@ def test_a_limit_out_of_all_reach_costs_no_record():
 def test_bombs_are_refused_under_a_cap_on_memory_and_time():
     code = """
 import resource, zlib
-from gpuwb.model.packing import UnreadableRecordError, unpack
+from gpuwb.model.results.packing import UnreadableRecordError, unpack
 resource.setrlimit(resource.RLIMIT_AS, (256 << 20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 for piece, mebibytes in ((b"    ", 1000), (b"{}, ", 30)):
@@ -162,7 +162,7 @@ def test_a_failure_that_its_run_takes_back_leaves_each_card_as_it_was(origin):
 
 
 def labels(*runs, count=2):
-    standing, seen = Standing(), []
+    standing, seen = NodeTestStatus(), []
     for run in runs:
         standing = standing.after(run, count)
         assert standing.after(run, count) == standing
@@ -201,13 +201,13 @@ def test_a_wrong_answer_outlasts_a_pass_but_leaves_with_its_card():
 
 def test_dividing_the_cards_wipes_no_failure_and_a_release_is_not_undone():
     failed = record(row(0, "fail", cause=Cause.WRONG_ANSWER))
-    standing = Standing().after(failed, 1).after(record(row(None, "pass", uuid="MIG-1")), 1, divided=True)
+    standing = NodeTestStatus().after(failed, 1).after(record(row(None, "pass", uuid="MIG-1")), 1, divided=True)
     assert standing.label == "fail"
     assert standing.released(failed.finished).after(failed, 1).label == "pass"
 
 
 def test_a_lost_card_is_not_forgotten_when_the_node_comes_to_count_one_fewer():
-    standing = Standing().after(record(row(0, "pass"), row(1, "fail", uuid=None)), 2)
+    standing = NodeTestStatus().after(record(row(0, "pass"), row(1, "fail", uuid=None)), 2)
     standing = standing.after(record(row(0, "pass")), 1)
     assert standing.label == "fail"
     assert standing.after(record(row(0, "pass"), row(1, "pass")), 2).label == "pass"

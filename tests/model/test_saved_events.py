@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import gpuwb
-from gpuwb.workbench.frames import rows_of
+from gpuwb.workbench.options.frames import rows_of
 
 
 def event(suites, labels=None, **more):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuwb.model.records import Gpu
-from gpuwb.model.roster import Inventory, Target, make_roster
+from gpuwb.model.gpus.selection import Inventory, Target, select_gpus
+from gpuwb.model.results.records import Gpu
 
 # As on an A16, whose four GPUs have the serial number of their board.
 BOARD = [Gpu(vendor="nvidia", index=n, uuid=f"GPU-{n}", pci=f"0000:0{n}:00.0", serial="132") for n in range(4)]
@@ -11,7 +11,7 @@ SICK = Gpu(index=1, uuid="GPU-1", serial="132")
 
 
 def roster_of(visible, wanted):
-    return make_roster(visible, Inventory(count=4, granted=0, targets=(Target(gpu=wanted),)))
+    return select_gpus(visible, Inventory(count=4, granted=0, targets=(Target(gpu=wanted),)))
 
 
 def test_a_serial_number_that_a_board_shares_puts_no_neighbour_under_test():

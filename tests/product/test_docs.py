@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import BIN, ROOT
-from tests.product.in_process import called
+from tests.in_process import called
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
 

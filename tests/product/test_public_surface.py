@@ -7,15 +7,15 @@ import subprocess
 import msgspec
 import pytest
 
-from gpuwb.campaign.stored import unpack_plan
-from gpuwb.cluster.delivery import records_in
-from gpuwb.cluster.jobs import Assignment
-from gpuwb.cluster.pre_start import Outcome
-from gpuwb.model.events import TestEvent as Event
-from gpuwb.model.events import event_rows
-from gpuwb.model.incidents import decode_incidents
-from gpuwb.model.journal import Entry
-from gpuwb.model.standing import Standing
+from gpuwb.campaign.planning.stored import unpack_plan
+from gpuwb.cluster.jobs.job import JobPayload
+from gpuwb.cluster.jobs.pre_start import Outcome
+from gpuwb.cluster.results.delivery import records_in
+from gpuwb.model.nodes.incidents import decode_incidents
+from gpuwb.model.nodes.status import NodeTestStatus
+from gpuwb.model.results.events import TestEvent as Event
+from gpuwb.model.results.events import event_rows
+from gpuwb.model.results.journal import Entry
 from tests.commands import BIN
 from tests.product import surface
 
@@ -46,9 +46,9 @@ def decoder(kind):
 @pytest.mark.parametrize(
     ("name", "decode"),
     [
-        ("job_payload", decoder(Assignment)),
+        ("job_payload", decoder(JobPayload)),
         ("plan", lambda text: unpack_plan(gzip.compress(text.encode()), "pinned")),
-        ("gpuwb/state", decoder(Standing)),
+        ("gpuwb/state", decoder(NodeTestStatus)),
         ("gpuwb/quarantine", decoder(Entry)),
         ("gpuwb/incidents", lambda text: decode_incidents(text)[0]),
         ("incidents_file", lambda text: decode_incidents(text)[0]),

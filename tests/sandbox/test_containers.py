@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from gpuwb.cluster.api import ApiError
+from gpuwb.cluster.client.api import ApiError
 from tests.sandbox.pods import SLEEP, Pod, gpuwb_container, is_alive, tenant_container
 from tests.waiting import wait_for
 
@@ -48,8 +48,8 @@ def test_a_container_has_only_its_own_environment_expanded_as_by_a_kubelet(sandb
 
 def test_a_container_is_its_service_account_bound_to_its_node(sandbox, node):
     script = """
-    from gpuwb.cluster.api import Api
-    from gpuwb.cluster.credentials import find_credentials
+    from gpuwb.cluster.client.api import Api
+    from gpuwb.cluster.client.credentials import find_credentials
     review = Api(find_credentials()).send("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", body={})
     print(review.data.decode())
     """

@@ -1,7 +1,7 @@
 import pytest
 
-from gpuwb.model.errors import UsageError
-from gpuwb.model.simulated import Fault
+from gpuwb.errors import UsageError
+from gpuwb.model.gpus.simulated import Fault
 from gpuwb.sandbox.fleet import DEFAULT_FLEET, FleetNode, check_fleet, read_fleet
 
 

@@ -12,11 +12,11 @@ import urllib3
 from typer.testing import CliRunner
 
 from gpuwb.cli.sandbox import app
-from gpuwb.model.errors import GpuwbError, UsageError
-from gpuwb.model.simulated import Fault
+from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.model.gpus.simulated import Fault
 from gpuwb.sandbox.control import Sandbox
+from gpuwb.sandbox.control_plane.programs import ProgramsUnavailableError, find_programs
 from gpuwb.sandbox.fleet import FleetNode
-from gpuwb.sandbox.programs import ProgramsUnavailableError, find_programs
 from tests.sandbox.pods import SLEEP, Pod, gpuwb_container, is_alive, tenant_container
 from tests.waiting import wait_for
 

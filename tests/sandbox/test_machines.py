@@ -3,11 +3,11 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuwb.cluster import keys
-from gpuwb.cluster.api import ApiError
-from gpuwb.model.errors import UsageError
-from gpuwb.model.limits import model_names
-from gpuwb.model.simulated import Fault
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import ApiError
+from gpuwb.errors import UsageError
+from gpuwb.model.gpus.simulated import Fault
+from gpuwb.model.recipes.limits import model_names
 from tests.conftest import MI300X
 from tests.sandbox.pods import SHOW_GPUS, SLEEP, Pod, gpuwb_container, is_alive, tenant_container
 from tests.waiting import wait_for

@@ -4,10 +4,10 @@ import msgspec
 import pytest
 
 from gpuwb import UsageError
-from gpuwb.model.simulated import Fault, simulated_gpu
+from gpuwb.model.gpus.simulated import Fault, simulated_gpu
 from tests.commands import gpuwb
 from tests.conftest import H100
-from tests.views.conftest import Card, uuid_of
+from tests.histories import Card, uuid_of
 from tests.views.pages import PHONE, downloaded, opened
 
 LONG = "gke-production-a3-highgpu-pool-7f3a9c21-x4kq"

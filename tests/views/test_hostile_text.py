@@ -3,8 +3,8 @@ import io
 
 from msgspec.structs import replace
 
-from gpuwb.sandbox.specimens import event_of, store_campaign
-from tests.views.conftest import Card, entry, uuid_of
+from gpuwb.sandbox.demo.record_factory import event_of, store_campaign
+from tests.histories import Card, entry, uuid_of
 from tests.views.pages import PHONE, downloaded, opened
 
 MARKUP = """</script><img src=x onerror=alert(1)><a href="//x.invalid">link</a>"'&amp;%{x}<!--"""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from gpuwb.devices.protocol import Device, DeviceError
-from gpuwb.model.records import Gpu, Trouble
+from gpuwb.model.results.records import Gpu, Trouble
 
 # A user's own settings that would run a type on other units than those under test, choose other kernels than
 # like GPUs run, drain the stream, or load all of cuBLAS at the start.

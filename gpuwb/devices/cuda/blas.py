@@ -10,8 +10,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gpuwb.devices.protocol import DeviceError, Dimensions
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Trouble
 
 LT_WORKSPACE_BYTES = 32 << 20
 # cudaDataType, whose numbers hipDataType shares. CuPy lacks names for several.

@@ -16,8 +16,8 @@ from gpuwb.devices.cuda.blas import (
     refusal,
 )
 from gpuwb.devices.protocol import DeviceError, Dimensions
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Trouble
 
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_32F_FAST_TF32 = 68, 70, 72, 77
 _OP_N, _OP_T, _DEFAULT_ALGORITHM = 0, 1, -1

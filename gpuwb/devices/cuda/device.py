@@ -33,8 +33,8 @@ from gpuwb.devices.protocol import (
     Sizes,
     Words,
 )
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Gpu, Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Gpu, Trouble
 
 _SOURCES = Path(__file__).parent.parent / "kernels"
 _KERNELS = ("fill", "verify", "digest", "compare")

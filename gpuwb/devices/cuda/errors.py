@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 from cupy.cuda import driver, runtime
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.records import Trouble
+from gpuwb.model.results.records import Trouble
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -23,8 +23,8 @@ from gpuwb.devices.cuda.blas import (
     refusal,
 )
 from gpuwb.devices.protocol import DeviceError, Dimensions
-from gpuwb.model.actions import Precision
-from gpuwb.model.records import Trouble
+from gpuwb.model.recipes.actions import Precision
+from gpuwb.model.results.records import Trouble
 
 _R_8F_E4M3_FNUZ = 1000
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I = 2, 7, 9

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cupy.cuda import runtime
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.records import Gpu, Trouble
+from gpuwb.model.results.records import Gpu, Trouble
 
 
 def confirm_binding(gpus: Sequence[Gpu]) -> None:

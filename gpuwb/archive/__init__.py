@@ -1,0 +1,1 @@
+"""Copies of reports and records outside the cluster."""

@@ -1,0 +1,111 @@
+"""Campaigns and watches as the commands carry them out: checked first, then run by their notebooks, with a report."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuwb.automation.notebooks import run_notebook
+from gpuwb.automation.parameters import Parameters
+from gpuwb.errors import GpuwbError
+from gpuwb.files.writing import replace_file
+from gpuwb.model.names import dated, shorten
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.runner.engine.signals import on_stop_signals
+from gpuwb.views.html.report_files import report_path
+from gpuwb.workbench.facade import connection_of
+from gpuwb.workbench.handles.campaigns import launch_of
+from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.results import Result
+from gpuwb.workbench.handles.watch import Watch, WatchSummary
+from gpuwb.workbench.options.campaign import parse_options
+from gpuwb.workbench.options.watch import WatchOptions
+
+_NOTEBOOK = "manual_campaign"
+_WHERE = ("context", "namespace", "local")
+
+
+@dataclass(frozen=True)
+class Reported:
+    result: Result
+    report: Path
+    # Why the notebook broke, if it did.
+    trouble: str | None
+
+    @property
+    def exit_status(self) -> int:
+        return self.result.exit_status or (Verdict.ERROR.exit_status if self.trouble else 0)
+
+
+def run_reported(
+    values: Mapping[str, Any], report: str | None, *, per_node: bool = False, progress: TextIO | None = None
+) -> Reported:
+    """Bad parameters raise here, before any notebook starts and with nothing changed."""
+    given = {name: value for name, value in values.items() if value is not None}
+    parameters = Parameters(given)
+    plan = parameters.plan(parameters.connect())
+    if not parameters.dry_run:
+        launch_of(plan).check()
+    path = report_path(report, plan.campaign)
+    naming = {"attach": plan.campaign} if "attach" in given else {"campaign": plan.campaign}
+    try:
+        trouble = run_notebook(_NOTEBOOK, given | naming, path, progress)
+        if per_node and not (trouble or parameters.dry_run):
+            where = {name: given[name] for name in _WHERE if name in given}
+            trouble = _report_each_node(list(plan.table()["node"]), where | {"attach": plan.campaign}, path)
+    except GpuwbError as error:
+        # A report that cannot be written must not take the results with it.
+        trouble = str(error)
+    result = plan.run(dry_run=True) if parameters.dry_run else launch_of(plan).outcome(trouble)
+    return Reported(result, path, trouble)
+
+
+def _report_each_node(nodes: list[str], values: dict[str, Any], whole: Path) -> str | None:
+    trouble = None
+    for node in nodes:
+        page = report_path(whole.with_name(f"{whole.stem}-nodes") / f"{shorten(node, 200)}.html", node)
+        if len(nodes) > 1:
+            trouble = run_notebook(_NOTEBOOK, values | {"nodes": [node]}, page) or trouble
+            continue
+        try:
+            replace_file(page, whole.read_bytes())
+            replace_file(page.with_suffix(".ipynb"), whole.with_suffix(".ipynb").read_bytes())
+        except OSError as error:
+            raise GpuwbError(f"cannot write the report {page}: {error.strerror}") from error
+    return trouble
+
+
+def watch_reported(values: Mapping[str, Any], report: str | None, progress: TextIO) -> tuple[WatchSummary, Path]:
+    """One pass, or a duration, through its notebook. Bad parameters raise before that starts."""
+    given = {name: value for name, value in values.items() if value is not None}
+    _watch(given, progress).close()
+    path = report_path(report, dated("watch-"))
+    with tempfile.TemporaryDirectory(prefix="gpuwb-") as folder:
+        summary = Path(folder) / "summary.json"
+        trouble = run_notebook("auto_campaign", given | {"summary": str(summary)}, path, progress)
+        if not summary.exists():
+            return WatchSummary(Verdict.ERROR, Verdict.ERROR.exit_status, f"error: {trouble}", []), path
+        found = msgspec.json.decode(summary.read_bytes(), type=WatchSummary)
+    if trouble:
+        status = found.exit_status or Verdict.ERROR.exit_status
+        return replace(found, exit_status=status, sentence=f"{found.sentence} error: {trouble}"), path
+    return found, path
+
+
+def watch_for_ever(values: Mapping[str, Any], reports: str | None, progress: TextIO) -> Analysis:
+    """Until SIGINT or SIGTERM, with a report for each test."""
+    folder = report_path(reports and f"{reports}/", "any").parent
+    watch = _watch({**values, "reports": str(folder)}, progress, for_ever=True)
+    with on_stop_signals(watch.stop.set):
+        return watch.run()
+
+
+def _watch(values: Mapping[str, Any], progress: TextIO, *, for_ever: bool = False) -> Watch:
+    parameters = Parameters(values)
+    site = connection_of(parameters.connect())
+    options = parse_options(WatchOptions, parameters.given(*WatchOptions.__struct_fields__), site)
+    return Watch(site, replace(options, duration=None) if for_ever else options, progress)

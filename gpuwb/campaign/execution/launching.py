@@ -1,0 +1,116 @@
+"""Starting one node's test: its Lease, then its Job."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuwb.campaign.execution.garbage_collection import record_untested
+from gpuwb.campaign.planning.placement import ANOTHER_TEST, Allocation, Queued, behind
+from gpuwb.campaign.planning.plan import PlanData, Step
+from gpuwb.cluster.client.api import JOBS, ApiError
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Node
+from gpuwb.cluster.jobs import leases
+from gpuwb.cluster.jobs.job import GRACE_S, MOST_PAYLOAD_BYTES, JobPayload, PodSettings, hold_shares, job_manifest
+from gpuwb.cluster.jobs.termination import TerminationReason
+from gpuwb.cluster.nodes.inventory import GpuNode, describe
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.cluster.nodes.routes import choose_route, take_route
+from gpuwb.cluster.results.record_store import has_record
+from gpuwb.health.sources.discovery import GpuDiscovery
+from gpuwb.model.gpus.flavours import PLACEHOLDER, flavour_for
+from gpuwb.model.gpus.selection import Inventory
+from gpuwb.model.results.records import Gpu, Record
+from gpuwb.model.results.verdicts import Verdict
+
+
+class Launcher:
+    def __init__(self, cluster: Cluster, plan: PlanData, settings: PodSettings | None) -> None:
+        self._cluster, self._plan, self._settings = cluster, plan, settings
+        self._discovery = GpuDiscovery(cluster.api)
+
+    def payload(self, step: Step, node: Node | None, inventory: Inventory | None = None) -> JobPayload:
+        inventory = inventory or step.inventory
+        if self._plan.on_gpus and node and not inventory.known:
+            inventory = replace(inventory, known=_described(status_of(node).gpus, inventory))
+        orders = self._plan.orders(step, inventory)
+        plan = self._plan
+        return JobPayload(
+            campaign=plan.campaign,
+            node=step.node,
+            orders=orders,
+            dialect=step.dialect,
+            marks=plan.on_gpus,
+            allocatable=step.allocatable,
+        )
+
+    def launch(self, step: Step, node: Node, claim: Allocation) -> JobPayload | Queued | list[Record]:
+        """The assignment of the Job that now exists; or that the node is taken; or, with no Job, the records."""
+        if self._settings is None:
+            raise ValueError("a campaign that starts tests needs its pods' settings")
+        inventory = replace(step.inventory, granted=claim.granted, withheld=claim.withheld)
+        if claim.withheld:
+            # Only a whole node can be numbered from inside.
+            inventory = replace(inventory, known=self._known(node, inventory))
+        payload = self.payload(step, node, inventory)
+        if (size := len(payload.encode().encode())) > MOST_PAYLOAD_BYTES:
+            reason = f"the node's test cases take {size:,} bytes, and a Job carries {MOST_PAYLOAD_BYTES:,} at most"
+            return record_untested(
+                self._cluster, payload, TerminationReason(Verdict.ERROR, reason, "Run fewer at a time.")
+            )
+        try:
+            if not leases.acquire(self._cluster, payload):
+                return self._taken(payload)
+            # Checked under the Lease: another client of this campaign may have run the node and tidied up.
+            if has_record(self._cluster, payload.orders[0].run):
+                return payload
+            manifest = self._manifest(payload, describe(node), claim, self._settings)
+            self._cluster.api.create(self._cluster.path(JOBS), manifest)
+        except ApiError as error:
+            if not error.is_final:
+                raise
+            refused = TerminationReason(
+                Verdict.ERROR, f"the cluster refused the test: {error}", "Mend that, and test again."
+            )
+            records = record_untested(self._cluster, payload, refused)
+            leases.release(self._cluster, payload)
+            return records
+        return payload
+
+    def _manifest(
+        self, payload: JobPayload, node: GpuNode | None, claim: Allocation, settings: PodSettings
+    ) -> dict[str, Any]:
+        deadline = self._plan.limits.deadline
+        # A little later than a client would stop it, since a client also says why.
+        seconds_left = max(0.0, (deadline - datetime.now(UTC)).total_seconds()) + GRACE_S if deadline else None
+        flavour = node.flavour if node else flavour_for(None, None, None)
+        settings = replace(settings, image=settings.image.replace(PLACEHOLDER, flavour))
+        manifest = job_manifest(payload, settings, claim.resources, self._plan.tolerations, seconds_left)
+        template = manifest["spec"]["template"]
+        hold_shares(template["spec"], claim.spare_shares)
+        if node and node.needs_host_ipc and claim.resources:
+            template["spec"]["hostIPC"] = True
+        if node and payload.allocatable is not None:
+            uuids = [target.gpu.uuid or "" for target in payload.orders[0].inventory.targets]
+            take_route(template, settings.route or choose_route(self._cluster.api, node), uuids)
+        return manifest
+
+    def _taken(self, payload: JobPayload) -> Queued | list[Record]:
+        lease = leases.find_lease(self._cluster, payload.node)
+        found = behind(lease) if lease else ANOTHER_TEST
+        return found if isinstance(found, Queued) else record_untested(self._cluster, payload, found.ending)
+
+    def _known(self, node: Node, inventory: Inventory) -> tuple[Gpu, ...]:
+        """The exporter's cards, which are today's; under the identity that a runner gave them, where one has."""
+        remembered = {gpu.serial: gpu for gpu in status_of(node).gpus if gpu.serial}
+        cards = self._discovery.cards(node.metadata.name)
+        merged = (
+            replace(card, uuid=seen.uuid, kfd_id=seen.kfd_id) if (seen := remembered.get(card.serial or "")) else card
+            for card in cards
+        )
+        return _described(tuple(merged), inventory)
+
+
+def _described(gpus: tuple[Gpu, ...], inventory: Inventory) -> tuple[Gpu, ...]:
+    return tuple(replace(gpu, vendor=inventory.vendor, model=inventory.model or gpu.model) for gpu in gpus)

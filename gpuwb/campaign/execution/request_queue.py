@@ -1,0 +1,76 @@
+"""A driver's requests: sent from a pool of threads, with their outcomes taken on the driver's own."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from gpuwb.cluster.client.api import ApiError
+from gpuwb.errors import ClusterError, GpuwbError
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+_THREADS = 8
+# After this long with no API server the client gives up. The tests that have started go on without it.
+_OUTAGE_S = 180
+
+
+class RequestQueue:
+    def __init__(self, later: Callable[[Callable[[], None]], None]) -> None:
+        self._later, self._pool = later, ThreadPoolExecutor(_THREADS)
+        self.in_flight = 0
+        self._failure: GpuwbError | None = None
+        self._troubled_since: float | None = None
+
+    def send(self, request: Callable[[], T], then: Callable[[T], object], otherwise: Callable[[], object]) -> None:
+        """`otherwise` is called when the server was away, and the request is worth making again."""
+
+        def finished(future: Future[T]) -> None:
+            self.in_flight -= 1
+            try:
+                outcome = future.result()
+            except ClusterError as error:
+                if _is_final(error):
+                    raise
+                self._failure = error
+                otherwise()
+            else:
+                self._failure = None
+                then(outcome)
+
+        self.in_flight += 1
+        self._pool.submit(request).add_done_callback(lambda future: self._later(lambda: finished(future)))
+
+    def insist(self, what: str, request: Callable[[], object]) -> None:
+        """For a side errand: it is made until it gets through, and a refusal is only a warning."""
+
+        def forgiving() -> None:
+            try:
+                request()
+            except ApiError as error:
+                if not error.is_final:
+                    raise
+                _log.warning("cannot %s: %s", what, error)
+
+        self.send(forgiving, lambda _: None, lambda: self.insist(what, request))
+
+    def outage(self, watch_trouble: GpuwbError | None, *, is_patient: bool) -> GpuwbError | None:
+        """The error for which to give up, if it has come to that."""
+        trouble = watch_trouble or self._failure
+        if trouble is None:
+            self._troubled_since = None
+            return None
+        if self._troubled_since is None:
+            _log.warning("%s; trying again", trouble)
+            self._troubled_since = time.monotonic()
+        is_over = _is_final(trouble) or not is_patient or time.monotonic() - self._troubled_since > _OUTAGE_S
+        return trouble if is_over else None
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _is_final(error: Exception) -> bool:
+    return isinstance(error, ApiError) and error.is_final

@@ -1,0 +1,1 @@
+"""Which nodes a campaign tests, and when."""

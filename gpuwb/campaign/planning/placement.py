@@ -1,0 +1,140 @@
+"""Whether a node can be tested now without harming anyone, and what the test's pod should then request."""
+
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from gpuwb.campaign.planning.plan import PlanData, Step
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.objects import Lease, Node, Pod, condition
+from gpuwb.cluster.jobs.termination import RETURNED, TerminationReason, is_overdue
+from gpuwb.cluster.nodes.inventory import GpuNode, describe
+from gpuwb.cluster.nodes.tenants import Tenants, is_test
+from gpuwb.model.nodes.taints import CORDON, in_the_way
+from gpuwb.model.results.verdicts import Verdict
+
+# The scheduler places most pods well within this. One that is still pending afterwards is really waiting.
+PENDING_FOR = timedelta(seconds=3)
+
+_WHEN_IDLE = "Test again when the node is idle; --wait waits for that."
+_GONE = "no longer advertised by the device plugin (if it was taken out, say so once with --expect-gpus)"
+
+
+class Allocation(Struct, frozen=True, kw_only=True):
+    resources: dict[str, int] = {}
+    # Further shares that other containers of the pod must hold, one each.
+    spare_shares: int = 0
+    # How many devices the pod will see, and why not the others.
+    granted: int | None = None
+    withheld: str = ""
+    # Whether tenants hold the others, which waiting could mend.
+    part_busy: bool = False
+
+
+class Obstacle(Struct, frozen=True):
+    """What keeps a test off a node for good."""
+
+    ending: TerminationReason
+
+
+class Busy(Obstacle, frozen=True):
+    """Worth waiting for, as long as the administrator allows."""
+
+
+class Queued(Obstacle, frozen=True):
+    """Sure to pass, and so always waited for: another test, or a pod that the scheduler has yet to look at."""
+
+
+def skipped(reason: str, next_step: str = _WHEN_IDLE) -> TerminationReason:
+    return TerminationReason(Verdict.SKIPPED, reason, next_step)
+
+
+ANOTHER_TEST = Queued(skipped("another test is running on the node"))
+_WILL_NOT_DIE = Busy(
+    skipped("an earlier test's pod will not die", "A process is stuck in the GPU's driver: restart the machine.")
+)
+
+
+def assess(node: Node | None, tenants: Tenants, plan: PlanData, step: Step, now: datetime) -> Allocation | Obstacle:
+    if node is None:
+        return Obstacle(skipped("the node is no longer in the cluster (a spot node, or a scale-down)", ""))
+    if condition(node.status.conditions, "Ready") is None:
+        return Busy(skipped("the node is not ready", "Look at the node's conditions."))
+    blocking = in_the_way([*node.spec.taints, *([CORDON] if node.spec.unschedulable else [])], plan.tolerations)
+    if any(CORDON.tolerates(taint) for taint in blocking):
+        return Obstacle(
+            skipped("the node is cordoned", "A cordoned node is tested only when it is named, with --node.")
+        )
+    if blocking:
+        flags = " ".join(f"--tolerate {taint}" for taint in blocking)
+        return Obstacle(
+            skipped(f"the taint {', '.join(map(str, blocking))} is in the way", f"To test it, add {flags}.")
+        )
+    if tests := list(filter(is_test, tenants.holders(node.metadata.name))):
+        return _WILL_NOT_DIE if any(is_overdue(pod, now) for pod in tests) else ANOTHER_TEST
+    if not plan.on_gpus:
+        return Allocation()
+    gpu_node = describe(node)
+    if gpu_node is None:
+        return Obstacle(skipped("the node shows no sign of a GPU", "Check its driver and device plugin."))
+    if step.allocatable is not None:
+        return _reach(gpu_node, tenants, step.allocatable, step.needs_whole_node)
+    if gpu_node.unusable:
+        return Busy(skipped(gpu_node.unusable, "Check the node's driver and device plugin."))
+    return _claim(gpu_node, tenants, step, now)
+
+
+def behind(lease: Lease) -> Obstacle:
+    """What a Lease that another holds means for a test. Only one that a sweep can free is worth waiting for."""
+    name = f"{lease.metadata.namespace}/{lease.metadata.name}"
+    if lease.metadata.labels.get(keys.KIND) != "test":
+        reason = f"the Lease {name} belongs to something other than gpuwb"
+        return Obstacle(skipped(reason, "Give gpuwb a namespace of its own."))
+    if lease.metadata.deletion_timestamp:
+        return Obstacle(skipped(f"the Lease {name} cannot be deleted", "Remove its finalizers."))
+    return ANOTHER_TEST
+
+
+def has_waited(pod: Pod, now: datetime) -> bool:
+    return now - (pod.metadata.creation_timestamp or now) >= PENDING_FOR
+
+
+def _reach(node: GpuNode, tenants: Tenants, allocatable: int, needs_whole_node: bool) -> Allocation | Obstacle:
+    if sum(node.allocatable.values()) > allocatable:
+        return Obstacle(RETURNED)
+    if needs_whole_node and tenants.in_use(node.name):
+        return Busy(skipped("GPUs are in use, and this test needs the whole node idle"))
+    return Allocation(granted=0)
+
+
+def _claim(node: GpuNode, tenants: Tenants, step: Step, now: datetime) -> Allocation | Obstacle:
+    holders = tenants.holders(node.name)
+    used = tenants.in_use(node.name)
+    free = {name: count - used[name] for name, count in node.allocatable.items() if count > used[name]}
+    users = ", ".join(sorted(pod.full_name for pod in holders)[:3]) + (", ..." if holders[3:] else "")
+    if not free:
+        return Busy(skipped(f"every allocatable GPU is in use, by {users}"))
+    if holders and (step.needs_whole_node or node.sharing != "none"):
+        need = "a shared node" if node.sharing != "none" else "this test"
+        return Busy(skipped(f"GPUs are in use by {users}, and {need} needs the whole node idle"))
+    if waiting := tenants.waiting_for(node):
+        kind = Busy if any(has_waited(pod, now) for pod in waiting) else Queued
+        return kind(skipped(f"the pod {waiting[0].full_name} is pending, and would fit this node"))
+    if node.one_share_each:
+        (name, shares), *_ = free.items()
+        withheld = "out of reach, since this device plugin gives a container one share of one GPU"
+        return Allocation(
+            resources={name: 1}, spare_shares=shares - 1, granted=1, withheld=withheld if node.devices != 1 else ""
+        )
+    advertised, allocatable = sum(node.capacity.values()), sum(node.allocatable.values())
+    causes = {
+        f"in use by {users}": holders,
+        "withdrawn by the device plugin": allocatable < advertised,
+        _GONE: advertised // node.replicas < (step.inventory.count or 0),
+    }
+    return Allocation(
+        resources=free,
+        granted=max(1, sum(free.values()) // node.replicas),
+        withheld=" or ".join(cause for cause, holds in causes.items() if holds),
+        part_busy=bool(holders),
+    )

@@ -1,0 +1,252 @@
+"""Making a plan, for a cluster or for this machine."""
+
+import heapq
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuwb.campaign.planning.placement import Allocation, Busy, Queued, assess, skipped
+from gpuwb.campaign.planning.plan import Limits, PlanData, Step
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Node
+from gpuwb.cluster.jobs.termination import TerminationReason
+from gpuwb.cluster.nodes.inventory import GpuNode, describe
+from gpuwb.cluster.nodes.node_labels import status_of
+from gpuwb.cluster.nodes.queries import choose_nodes, find_tenants
+from gpuwb.cluster.nodes.tenants import Tenants
+from gpuwb.config.choices import Choice, case_resolver
+from gpuwb.errors import UsageError
+from gpuwb.model.gpus.selection import Inventory, Target, select_gpus
+from gpuwb.model.nodes.taints import Taint
+from gpuwb.model.results.cases import Backend, Case
+from gpuwb.model.results.events import Dialect
+from gpuwb.model.results.packing import MAX_GPUS
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.runner.engine.run import preflight
+
+# A guess at scheduling a pod and starting its runner, with the image already on the node.
+_START_UP = timedelta(seconds=5)
+_NEVER = datetime.min.replace(tzinfo=UTC)
+
+PAST_DEADLINE = skipped("the test would not end before the campaign's deadline", "It comes earlier in the next sweep.")
+_OVER_BUDGET = skipped("the test does not fit the GPU-hour budget", "It comes earlier in the next sweep.")
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    campaign: str
+    choice: Choice
+    nodes: tuple[str, ...] = ()
+    selector: str | None = None
+    pool: str | None = None
+    device: Backend | None = None
+    dialect: Dialect | None = None
+    tolerate: tuple[Taint, ...] = ()
+    expect_gpus: int | None = None
+    allow_skipped: bool = False
+    limits: Limits = Limits()
+    # The watcher's: which GPUs, and whether they are reached without a request (see Step) or with the whole node.
+    targets: tuple[Target, ...] = ()
+    allocatable: int | None = None
+    whole: bool = False
+
+
+class _Recipes:
+    """Resolves each node's cases, and gathers the recipes and warnings that they bring."""
+
+    def __init__(self, choice: Choice, device: Backend) -> None:
+        self._choice, self._device, self._resolve = choice, device, case_resolver(device)
+        self.data: dict[str, dict[str, Any]] = {}
+        self.warnings: dict[str, None] = {}
+
+    def step(self, node: str, inventory: Inventory) -> Step:
+        cases: list[Case] = []
+        seconds, needs_whole_node = 0.0, False
+        for case, recipe in map(self._resolve, self._choice.cases(node)):
+            data = recipe.to_data()
+            if self.data.setdefault(case.recipe, data) != data:
+                raise UsageError(f"two different recipes are both named {case.recipe!r}: rename one")
+            cases.append(case)
+            seconds += recipe.least_seconds(self._device) * case.iterations
+            # A pod cannot choose its GPUs, so testing chosen ones takes them all.
+            needs_whole_node |= recipe.needs_whole_node or bool(case.device_ids)
+        self.warn(self._choice.warnings(node))
+        return Step(
+            node=node, cases=tuple(cases), inventory=inventory, seconds=seconds, needs_whole_node=needs_whole_node
+        )
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        self.warnings |= dict.fromkeys(warnings)
+
+
+def plan_local(request: Request) -> PlanData:
+    if request.nodes or request.selector or request.pool:
+        raise UsageError("a local run tests this machine: it takes no node, selector or pool")
+    device = request.device or Backend.CUDA
+    recipes = _Recipes(request.choice, device)
+    step = recipes.step(socket.gethostname().lower(), Inventory(expected=request.expect_gpus))
+    plan = _draft(request, None, device, recipes.data, on_gpus=device is Backend.CUDA)
+    rosters = [preflight(order) for order in plan.orders(step)]
+    recipes.warn(warning for roster in rosters for warning in roster.warnings)
+    everyone = preflight(replace(plan.orders(step)[0], case=replace(step.cases[0], device_ids=()))).reachable
+    gpus = tuple(everyone.values())
+    inventory = replace(step.inventory, count=len(gpus), known=gpus, model=gpus[0].model if gpus else None)
+    steps = _scheduled([replace(step, inventory=inventory)], request.limits, datetime.now(UTC))
+    return replace(plan, steps=steps, warnings=tuple(recipes.warnings))
+
+
+def plan_cluster(cluster: Cluster, request: Request) -> PlanData:
+    nodes = choose_nodes(cluster.api, request.nodes, request.selector)
+    return plan_nodes(cluster, request, nodes, find_tenants(cluster.api))
+
+
+def plan_nodes(cluster: Cluster, request: Request, nodes: Iterable[Node], tenants: Tenants) -> PlanData:
+    device = request.device or (Backend.SIM if cluster.is_sandbox else Backend.CUDA)
+    on_gpus = device is Backend.CUDA or (device is Backend.SIM and cluster.is_sandbox)
+    recipes = _Recipes(request.choice, device)
+    plan = _draft(request, cluster.context, device, recipes.data, on_gpus=on_gpus)
+    described = ((node, describe(node)) for node in nodes)
+    chosen = [(node, gpu_node) for node, gpu_node in described if gpu_node or request.nodes]
+    if request.pool:
+        chosen = [(node, gpu_node) for node, gpu_node in chosen if gpu_node and gpu_node.pool == request.pool]
+    steps, now = [], cluster.api.now()
+    for node, gpu_node in chosen:
+        inventory = inventory_of(gpu_node, request.expect_gpus) if on_gpus else Inventory()
+        is_amd = gpu_node is not None and gpu_node.vendor == "amd"
+        group_by = request.limits.group_by
+        step = recipes.step(node.metadata.name, replace(inventory, targets=request.targets))
+        step = replace(
+            step,
+            needs_whole_node=step.needs_whole_node or request.whole,
+            allocatable=request.allocatable,
+            dialect=request.dialect or (Dialect.AMD if is_amd else Dialect.GPUWB),
+            group=node.metadata.labels.get(group_by) if group_by else gpu_node and gpu_node.pool,
+            last_tested=status_of(node).tested,
+        )
+        if on_gpus and gpu_node and (too_many := _too_many(gpu_node)):
+            steps.append(replace(step, inventory=Inventory(), skip=too_many))
+        else:
+            steps.append(_with_ids_checked(_with_obstacle(step, node, tenants, plan, now), recipes.warn))
+    if not steps:
+        # A bad recipe is an error even on a day when its pool is at zero.
+        recipes.step("", Inventory())
+        wanted = [f"matches {request.selector}"] if request.selector else []
+        wanted += [f"is in pool {request.pool}, which may be scaled to zero"] if request.pool else []
+        recipes.warn([f"no GPU node {' and '.join(wanted) or 'is in the cluster'}"])
+    elif all(step.skip and step.skip.verdict is Verdict.ERROR for step in steps) and steps[0].skip:
+        raise UsageError(f"node {steps[0].node}: {steps[0].skip.reason}")
+    steps.sort(key=lambda step: (step.last_tested or _NEVER, step.node))
+    return replace(plan, steps=_scheduled(steps, request.limits, datetime.now(UTC)), warnings=tuple(recipes.warnings))
+
+
+def inventory_of(node: GpuNode | None, expect_gpus: int | None) -> Inventory:
+    if node is None:
+        return Inventory(count=0, expected=expect_gpus)
+    count, expected = node.devices, expect_gpus
+    if expect_gpus and node.is_divided:
+        # The rows are slices here, so the missing cards come on top of them.
+        expected = (count or 0) + max(0, expect_gpus - (node.gpus or expect_gpus))
+    elif expect_gpus and node.sharing == "none" and node.capacity:
+        # A label that still counts a lost card must not hide the loss.
+        advertised = sum(node.capacity.values())
+        count = advertised if advertised < expect_gpus else count
+    elif not (expect_gpus or node.is_divided or (standing := status_of(node.source)).divided):
+        # A card that fell off the bus leaves the capacity once the plugin restarts, and must still get its row.
+        count = max(count or 0, standing.count) or None
+    return Inventory(count=count, divided=node.is_divided, expected=expected, vendor=node.vendor, model=node.model)
+
+
+def _draft(
+    request: Request, context: str | None, device: Backend, recipes: dict[str, dict[str, Any]], *, on_gpus: bool
+) -> PlanData:
+    return PlanData(
+        campaign=request.campaign,
+        context=context,
+        device=device,
+        on_gpus=on_gpus,
+        trigger=request.choice.trigger,
+        steps=(),
+        recipes=recipes,
+        limits=request.limits,
+        tolerate=request.tolerate,
+        named=bool(request.nodes),
+        allow_skipped=request.allow_skipped,
+    )
+
+
+def _too_many(node: GpuNode) -> TerminationReason | None:
+    count = max(node.devices or 0, sum(node.capacity.values()) // node.replicas)
+    if count <= MAX_GPUS:
+        return None
+    reason = f"the node advertises {count:,} GPUs, and a record holds {MAX_GPUS:,} at most"
+    return TerminationReason(Verdict.ERROR, reason, "If they are shares, label it with nvidia.com/gpu.replicas.")
+
+
+def _with_obstacle(step: Step, node: Node, tenants: Tenants, plan: PlanData, now: datetime) -> Step:
+    found = assess(node, tenants, plan, step, now)
+    may_wait = plan.limits.wait_s > 0
+    if isinstance(found, Allocation):
+        left_out = (step.inventory.count or 0) - (found.granted or 0)
+        note = f"{left_out} of its GPUs cannot be tested now: {found.withheld}" if found.withheld else None
+        return replace(step, waits_for=note) if found.part_busy and may_wait else replace(step, note=note)
+    if isinstance(found, Queued) or (isinstance(found, Busy) and may_wait):
+        return replace(step, waits_for=found.ending.reason)
+    return replace(step, skip=found.ending)
+
+
+def _with_ids_checked(step: Step, warn: Callable[[Iterable[str]], None]) -> Step:
+    for case in step.cases if step.inventory.count else ():
+        try:
+            roster = select_gpus((), step.inventory, case.device_ids)
+        except UsageError as error:
+            return replace(step, skip=TerminationReason(Verdict.ERROR, str(error), "Choose GPUs that the node has."))
+        warn(f"node {step.node}: {warning}" for warning in roster.warnings)
+    return step
+
+
+def _scheduled(steps: Iterable[Step], limits: Limits, now: datetime) -> tuple[Step, ...]:
+    """With each node's expected end, less those that the budget or the deadline leaves out. Skipped nodes go last."""
+    running: list[datetime] = []
+    running_in: dict[str | None, list[datetime]] = {}
+    spent, planned = 0.0, []
+    for step in steps:
+        lanes = [(running, limits.max_nodes), (running_in.setdefault(step.group, []), limits.max_per_group)]
+        full = [ends for ends, most in lanes if most and len(ends) >= most]
+        end = max([now, *(ends[0] for ends in full)]) + _START_UP + timedelta(seconds=step.seconds)
+        if step.skip:
+            planned.append(step)
+        elif limits.gpu_hours and spent + step.gpu_hours > limits.gpu_hours:
+            planned.append(replace(step, skip=_OVER_BUDGET))
+        elif limits.deadline and end > limits.deadline:
+            planned.append(replace(step, skip=PAST_DEADLINE))
+        else:
+            spent += step.gpu_hours
+            for ends in full:
+                heapq.heappop(ends)
+            for ends, _ in lanes:
+                heapq.heappush(ends, end)
+            planned.append(replace(step, ends=end))
+    return tuple(sorted(planned, key=lambda step: step.skip is not None))
+
+
+def refuse_partial_start(plan: PlanData) -> None:
+    """With no client left to start more, a detached campaign must start all its nodes at once."""
+    steps, limits = [step for step in plan.steps if not step.skip], plan.limits
+    largest_group = max(Counter(step.group for step in steps).values(), default=0)
+    if plan.context is None:
+        obstacle = "a local run ends with its process"
+    elif waiting := next((step for step in steps if step.waits_for), None):
+        obstacle = f"node {waiting.node} would have to wait ({waiting.waits_for})"
+    elif limits.max_quarantined:
+        obstacle = "no client would be there to quarantine a failed node"
+    elif len(steps) > limits.max_nodes:
+        obstacle = f"it has {len(steps)} nodes and max_nodes is {limits.max_nodes}"
+    elif limits.max_per_group and largest_group > limits.max_per_group:
+        obstacle = f"one group has {largest_group} nodes and max_per_group is {limits.max_per_group}"
+    else:
+        return
+    raise UsageError(f"cannot detach from a plan that cannot start whole: {obstacle}")

@@ -1,1 +1,0 @@
-"""Automatic tests: watching GPUs' health, and testing each one that turns unhealthy."""

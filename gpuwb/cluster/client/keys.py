@@ -1,0 +1,42 @@
+"""The names that gpuwb gives to its own objects, labels and annotations."""
+
+DEFAULT_NAMESPACE = "gpuwb"
+AMD_NAMESPACE = "kube-amd-gpu"
+RUNNER_ACCOUNT = "gpuwb-runner"
+# For the watcher and scheduled runs, inside the cluster.
+WATCHER_ACCOUNT = "gpuwb-workbench"
+EXPORTERS_ROLE = "gpuwb-exporters"
+PRIORITY_CLASS = "gpuwb-test"
+CONTAINER = "test"
+# As in the Dockerfile.
+USER_ID = 10001
+
+# On what `install` and the workloads' manifests make, with the value gpuwb.
+MANAGED_BY = "app.kubernetes.io/managed-by"
+
+# Labels of our Jobs, pods, Leases and ConfigMaps.
+KIND = "gpuwb/kind"
+CAMPAIGN = "gpuwb/campaign"
+RUN = "gpuwb/run"
+# As a label it may be shortened; the annotation of the same key holds the whole name.
+NODE = "gpuwb/node"
+
+# On nodes.
+VERDICT = "gpuwb/verdict"
+QUARANTINED = "gpuwb/quarantined"
+STATE = "gpuwb/state"
+# Apart from STATE, because the runner may write that one.
+INCIDENTS = "gpuwb/incidents"
+QUARANTINE_ANNOTATION = "gpuwb/quarantine"
+
+# On a namespace that did not exist before, and that `uninstall` may therefore delete.
+MADE_BY_INSTALL = "gpuwb/made-by-install"
+
+# On the kube-system namespace of a sandbox.
+SANDBOX = "gpuwb/sandbox"
+
+# The stems of the labels that say a test is running.
+RUNNING = "gpuwb/gpu_health_check."
+AMD_RUNNING = "amd.testrunner.gpu_health_check."
+AMD_RUNNING_GPU = "testrunner.amd.com.gpu_health_check."
+RUNNING_STEMS = (RUNNING, AMD_RUNNING, AMD_RUNNING_GPU)

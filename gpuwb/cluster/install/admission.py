@@ -1,0 +1,75 @@
+"""Admission policies that confine a runner to its own node, which RBAC cannot express."""
+
+from typing import Any
+
+from gpuwb.cluster.client import keys
+
+_API_VERSION = "admissionregistration.k8s.io/v1"
+# The node that the runner's token is bound to, as a list of one; empty for an unbound token.
+_OWN_NODE = "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])"
+_OUR_LABEL = " || ".join([*(f"k.startsWith('{stem}')" for stem in keys.RUNNING_STEMS), f"k == '{keys.VERDICT}'"])
+
+
+def _only_changes(field: str, ours: str) -> str:
+    new, old = (f"{name}.metadata.?{field}.orValue({{}})" for name in ("object", "oldObject"))
+    return f"{new}.all(k, {ours} || (k in {old} && {old}[k] == {new}[k])) && {old}.all(k, {ours} || k in {new})"
+
+
+_NODE_RULES = {
+    "a runner may change only its own node": f"{_OWN_NODE} == [object.metadata.name]",
+    "a runner may change only gpuwb's test labels": _only_changes("labels", _OUR_LABEL),
+    "a runner may change only gpuwb's annotation": _only_changes("annotations", f"k == '{keys.STATE}'"),
+    "a runner may change nothing else on a node": (
+        "object.spec == oldObject.spec && object.metadata.?finalizers == oldObject.metadata.?finalizers"
+        " && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences"
+    ),
+}
+_LEASE_RULES = {
+    "a runner may hold only its own node's Lease": (
+        f"{_OWN_NODE} == [(request.operation == 'DELETE' ? oldObject : object).metadata.name]"
+    ),
+}
+_RECORD_RULES = {
+    "a runner may write only records of its own node": (
+        f"{_OWN_NODE} == [object.metadata.?annotations[?'{keys.NODE}'].orValue('')]"
+        f" && object.metadata.?labels[?'{keys.KIND}'].orValue('') == 'record'"
+        " && object.metadata.name.startsWith('record-')"
+    ),
+}
+_EVENT_RULES = {
+    "a runner may write only Events of its own node": (
+        f"{_OWN_NODE} == [object.?source.?host.orValue('')] && object.involvedObject.?kind.orValue('') == 'Pod'"
+        " && ['gpuwb/hostname', 'testrunner.amd.com/hostname'].all(k, size(object.source.host) > 63"
+        " || object.metadata.?labels[?k].orValue(object.source.host) == object.source.host)"
+    ),
+}
+
+
+def policy_manifests(namespace: str) -> list[dict[str, Any]]:
+    return [
+        *_policy(namespace, "", "nodes", _NODE_RULES),
+        *_policy(namespace, "coordination.k8s.io", "leases", _LEASE_RULES),
+        *_policy(namespace, "", "configmaps", _RECORD_RULES),
+        *_policy(namespace, "", "events", _EVENT_RULES),
+    ]
+
+
+def _policy(namespace: str, group: str, resource: str, rules: dict[str, str]) -> list[dict[str, Any]]:
+    name = f"{keys.RUNNER_ACCOUNT}-{resource}.{namespace}"
+    operations = ["CREATE", "UPDATE", "DELETE"]
+    is_runner = f"request.userInfo.username == 'system:serviceaccount:{namespace}:{keys.RUNNER_ACCOUNT}'"
+    rule = {"apiGroups": [group], "apiVersions": ["v1"], "operations": operations, "resources": [resource]}
+    policy = {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": [rule]},
+        "matchConditions": [{"name": "runner", "expression": is_runner}],
+        "validations": [
+            {"expression": expression, "message": message, "reason": "Forbidden"}
+            for message, expression in rules.items()
+        ],
+    }
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    return [
+        {"apiVersion": _API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, spec in (("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding))
+    ]

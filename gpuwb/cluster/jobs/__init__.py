@@ -1,0 +1,1 @@
+"""A test's Job and Lease."""

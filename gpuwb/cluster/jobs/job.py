@@ -1,0 +1,197 @@
+"""The Job that tests one node."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.annotations import read_annotation, report_ignored
+from gpuwb.cluster.client.objects import Job, Lease
+from gpuwb.cluster.nodes.routes import Route, mount_host_path
+from gpuwb.model.names import digest, is_dns_name, run_id, shorten
+from gpuwb.model.nodes.taints import Taint
+from gpuwb.model.recipes.run_spec import RunSpec
+from gpuwb.model.results.events import Dialect
+
+TESTS = f"{keys.KIND}=test"
+JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
+PAYLOAD_VARIABLE = "GPUWB_ASSIGNMENT"
+ASSIGNMENT = "gpuwb/assignment"
+LOG_FOLDER = "/var/log/gpuwb"
+GRACE_S = 5
+# Records, and the Jobs whose logs may hold one, stay at least this long.
+RETENTION_S = 7 * 24 * 3600
+# How long a runner keeps trying to deliver its record.
+DELIVERY_S = 15 * 60
+# For pulling an image of some gigabytes.
+START_S = 20 * 60
+# Linux starts no program with a variable of 128 KiB. This also leaves room for a checkpoint in the Lease's 256 KiB.
+MOST_PAYLOAD_BYTES = 120_000
+# A service mesh's proxy would only stand between the runner and the API server, and keep its pod running.
+NO_MESH = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+
+
+class JobPayload(Struct, frozen=True, kw_only=True):
+    """All that one Job does: its node's test cases, in order."""
+
+    campaign: str
+    node: str
+    orders: tuple[RunSpec, ...]
+    dialect: Dialect
+    # Whether the results change the node's standing verdict: only a real GPU's do, or the sandbox's.
+    marks: bool
+    # Set when the pod reaches withdrawn GPUs. It must stop once the node has more than this allocatable.
+    allocatable: int | None = None
+
+    @property
+    def job(self) -> str:
+        return job_name(self.campaign, self.node)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {keys.KIND: "test", keys.CAMPAIGN: self.campaign, keys.NODE: shorten(self.node)}
+
+    def encode(self) -> str:
+        # The kubelet would expand $(NAME) in a variable's value.
+        return msgspec.json.encode(self).decode().replace("$", r"\u0024")
+
+
+class PodSettings(Struct, frozen=True, kw_only=True):
+    """What the administrator chooses about a test's pod. It is never read back from the cluster."""
+
+    image: str
+    pull_secrets: tuple[str, ...] = ()
+    runtime_class: str | None = None
+    # To withdrawn GPUs; by default it follows from the node.
+    route: Route | None = None
+    # A folder of the node's in which the runner's copy of each record outlives the pod.
+    log_host_path: str | None = None
+
+
+def job_name(campaign: str, node: str) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", node)[:14].strip("-")
+    return f"gpuwb-{readable}-{campaign}-{digest(node)}"
+
+
+def payload_on(stored: Job | Lease) -> JobPayload | None:
+    """None if it has none, or has one that is not wholly its own. Either is reported."""
+    if ASSIGNMENT not in stored.metadata.annotations:
+        report_ignored(stored, ASSIGNMENT, "it is missing")
+    payload = read_annotation(stored, ASSIGNMENT, JobPayload)
+    if payload is None or _is_own(payload, stored):
+        return payload
+    report_ignored(stored, ASSIGNMENT, "it is not this test's")
+    return None
+
+
+def _is_own(payload: JobPayload, stored: Job | Lease) -> bool:
+    campaign, node, name = payload.campaign, payload.node, stored.metadata.name
+    if isinstance(stored, Lease):
+        is_named = (name, stored.spec.holder_identity) == (node, payload.job)
+    else:
+        is_named = name == payload.job
+    return (
+        is_named
+        and is_dns_name(node)
+        and stored.metadata.labels.get(keys.CAMPAIGN) == campaign
+        and bool(payload.orders)
+        and all(
+            (order.node, order.run) == (node, run_id(campaign, node, number))
+            for number, order in enumerate(payload.orders, 1)
+        )
+    )
+
+
+def job_manifest(
+    payload: JobPayload,
+    settings: PodSettings,
+    resources: dict[str, int],
+    tolerations: tuple[Taint, ...],
+    seconds_left: float | None = None,
+) -> dict[str, Any]:
+    # Time that a GPU spends waiting for its peers does not count against its own timeout.
+    waiting_s = 60 + 10 * (payload.orders[0].inventory.count or 1)
+    testing_s = sum(((order.case.timeout_s or 0) + waiting_s) * order.case.iterations for order in payload.orders)
+    deadline_s = min(START_S + testing_s + DELIVERY_S, seconds_left or 2**31 - 1)
+    pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [payload.node]}]}
+    # AMD's plugin passes /dev/kfd with the host's owner and group, which only root is sure to match.
+    # The same goes for a folder of the host's.
+    as_root = any(name.startswith("amd.com/") for name in resources) or bool(settings.log_host_path)
+    pod: dict[str, Any] = {
+        "restartPolicy": "Never",
+        "serviceAccountName": keys.RUNNER_ACCOUNT,
+        "priorityClassName": keys.PRIORITY_CLASS,
+        "terminationGracePeriodSeconds": GRACE_S,
+        "enableServiceLinks": False,
+        # Not nodeName, which would skip the scheduler; and by field, for which no autoscaler buys a node.
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [pin]}}},
+        "tolerations": [_toleration(taint) for taint in dict.fromkeys(tolerations)],
+        "runtimeClassName": settings.runtime_class,
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+        "securityContext": {
+            "runAsUser": 0 if as_root else keys.USER_ID,
+            "runAsNonRoot": not as_root,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(payload, settings.image, resources)],
+        "volumes": [],
+    }
+    if settings.log_host_path:
+        mount_host_path(pod, settings.log_host_path, LOG_FOLDER, "DirectoryOrCreate")
+    else:
+        pod["volumes"].append({"name": "logs", "emptyDir": {}})
+        pod["containers"][0]["volumeMounts"].append({"name": "logs", "mountPath": LOG_FOLDER})
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "name": payload.job,
+            "labels": payload.labels,
+            "annotations": {keys.NODE: payload.node, ASSIGNMENT: payload.encode()},
+        },
+        "spec": {
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": max(1, int(deadline_s)),
+            "ttlSecondsAfterFinished": RETENTION_S,
+            "template": {
+                "metadata": {
+                    "labels": payload.labels,
+                    "annotations": {keys.NODE: payload.node, **NO_MESH},
+                },
+                "spec": pod,
+            },
+        },
+    }
+
+
+def hold_shares(pod: dict[str, Any], count: int) -> None:
+    """Where a container may have only one share of a GPU, an idle sidecar keeps each other share from tenants."""
+    test = pod["containers"][0]
+    idle = {name: test[name] for name in ("image", "resources", "securityContext")}
+    # As a container's first process, a bare `sleep` would ignore SIGTERM and hold its share for the whole grace period.
+    idle |= {"command": ["sh", "-c", "trap 'exit 0' TERM; sleep infinity & wait"], "restartPolicy": "Always"}
+    pod["initContainers"] = [{**idle, "name": f"share-{number}"} for number in range(count)]
+
+
+def _container(payload: JobPayload, image: str, resources: dict[str, int]) -> dict[str, Any]:
+    fields = {"POD_NAME": "metadata.name", "POD_NAMESPACE": "metadata.namespace", "POD_UID": "metadata.uid"}
+    return {
+        "name": keys.CONTAINER,
+        "image": image,
+        "command": ["gpuwb", "check"],
+        "env": [
+            *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()),
+            {"name": PAYLOAD_VARIABLE, "value": payload.encode()},
+        ],
+        "resources": {"limits": {name: str(count) for name, count in resources.items()}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [],
+    }
+
+
+def _toleration(taint: Taint) -> dict[str, str]:
+    match = {"operator": "Exists"} if taint.value is None else {"operator": "Equal", "value": taint.value}
+    return {"key": taint.key, **match, "effect": taint.effect or ""}

@@ -1,0 +1,77 @@
+"""The Lease that keeps two tests off one node. It is named after the node and held by the test's Job.
+
+It has no expiry: it is stale only once that Job's pod is finished or gone. It also carries what must outlive a
+killed runner or client: the assignment, the failures found so far, and why the test was stopped. Live progress
+rides on it too.
+"""
+
+from gpuwb.cluster.client.annotations import read_annotation
+from gpuwb.cluster.client.api import LEASES, ApiError
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Lease
+from gpuwb.cluster.jobs.job import ASSIGNMENT, JobPayload
+from gpuwb.model.results.progress import Progress
+
+POD = "gpuwb/pod"
+CHECKPOINT = "gpuwb/checkpoint"
+ENDING = "gpuwb/ending"
+PROGRESS = "gpuwb/progress"
+
+
+def progress_on(lease: Lease) -> list[Progress]:
+    """What each GPU last said of itself."""
+    return read_annotation(lease, PROGRESS, list[Progress]) or []
+
+
+def say_the_same(one: Lease | None, other: Lease | None) -> bool:
+    """Whether two readings of a Lease agree on all but the progress."""
+    if one is None or other is None:
+        return one is other
+    notes, other_notes = one.metadata.annotations, other.metadata.annotations
+    return all(notes.get(key) == other_notes.get(key) for key in (POD, CHECKPOINT, ENDING))
+
+
+def find_lease(cluster: Cluster, node: str) -> Lease | None:
+    return cluster.api.find(cluster.path(LEASES, node), Lease)
+
+
+def held_lease(cluster: Cluster, payload: JobPayload) -> Lease | None:
+    """The node's Lease, if this assignment holds it."""
+    lease = find_lease(cluster, payload.node)
+    return lease if lease and lease.spec.holder_identity == payload.job else None
+
+
+def acquire(cluster: Cluster, payload: JobPayload) -> bool:
+    body = {
+        "metadata": {
+            "name": payload.node,
+            "labels": payload.labels,
+            "annotations": {ASSIGNMENT: payload.encode()},
+        },
+        "spec": {"holderIdentity": payload.job},
+    }
+    return cluster.api.create(cluster.path(LEASES), body) or held_lease(cluster, payload) is not None
+
+
+def note(cluster: Cluster, payload: JobPayload, annotations: dict[str, str]) -> bool:
+    """Annotate the Lease. False if the assignment does not hold it."""
+    while lease := held_lease(cluster, payload):
+        patch = {"metadata": {"resourceVersion": lease.metadata.resource_version, "annotations": annotations}}
+        try:
+            cluster.api.patch(cluster.path(LEASES, payload.node), patch)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+        else:
+            return True
+    return False
+
+
+def drop(cluster: Cluster, lease: Lease) -> bool:
+    """Delete a Lease, unless it has changed since it was read."""
+    return cluster.api.delete(cluster.path(LEASES, lease.metadata.name), version=lease.metadata.resource_version)
+
+
+def release(cluster: Cluster, payload: JobPayload) -> None:
+    while (lease := held_lease(cluster, payload)) and not drop(cluster, lease):
+        continue

@@ -1,0 +1,270 @@
+"""What GPUs a node has, read from its labels and resources as each platform writes them."""
+
+import functools
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from gpuwb.cluster.client import keys, quantities
+from gpuwb.cluster.client.objects import Node, Quantities, condition
+from gpuwb.model.gpus.flavours import flavour_for
+from gpuwb.model.gpus.selection import MOST_DEVICES
+from gpuwb.model.recipes.limits import model_from_label
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)|amd\.com/(gpu|[sdtqc]px_nps\d+)")
+_POOL_LABELS = (
+    "cloud.google.com/gke-nodepool",
+    "eks.amazonaws.com/nodegroup",
+    "karpenter.sh/nodepool",
+    "kubernetes.azure.com/agentpool",
+    "agentpool",
+    "alpha.eksctl.io/nodegroup-name",
+)
+_PRODUCT_LABELS = ("nvidia.com/gpu.product", "amd.com/gpu.product-name")
+_CLOUD_NAME_LABELS = (
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "eks.amazonaws.com/instance-gpu-name",
+    "k8s.amazonaws.com/accelerator",
+)
+_COUNT_LABELS = (
+    "nvidia.com/gpu.count",
+    "karpenter.k8s.aws/instance-gpu-count",
+    "eks.amazonaws.com/instance-gpu-count",
+    "cloud.google.com/gke-accelerator-count",
+)
+_NVIDIA_SIGNS = {
+    "nvidia.com/gpu.present": "true",
+    "kubernetes.azure.com/accelerator": "nvidia",
+    "accelerator": "nvidia",
+    "cloud.google.com/gke-gpu": "true",
+    "feature.node.kubernetes.io/pci-0302_10de.present": "true",
+    "feature.node.kubernetes.io/pci-10de.present": "true",
+}
+_AMD_SIGNS = (
+    "amd.com/gpu.product-name",
+    "amd.com/gpu.family",
+    "amd.com/gpu.device-id",
+    "feature.node.kubernetes.io/amd-gpu",
+    "feature.node.kubernetes.io/amd-vgpu",
+)
+# GKE's accelerator types, then the families of EC2's and Azure's machines, which EKS and AKS label with nothing else.
+_CLOUD_MODELS = {
+    "nvidia-tesla-p4": "Tesla P4",
+    "nvidia-tesla-p100": "Tesla P100-PCIE-16GB",
+    "nvidia-tesla-v100": "Tesla V100-SXM2-16GB",
+    "nvidia-tesla-t4": "Tesla T4",
+    "nvidia-l4": "NVIDIA L4",
+    "nvidia-tesla-a100": "NVIDIA A100-SXM4-40GB",
+    "nvidia-a100-80gb": "NVIDIA A100-SXM4-80GB",
+    "nvidia-h100-80gb": "NVIDIA H100 80GB HBM3",
+    "nvidia-h100-mega-80gb": "NVIDIA H100 80GB HBM3",
+    "nvidia-h200-141gb": "NVIDIA H200",
+    "nvidia-b200": "NVIDIA B200",
+    "g4dn": "Tesla T4",
+    "g5": "NVIDIA A10G",
+    "g6": "NVIDIA L4",
+    "g6e": "NVIDIA L40S",
+    "p3": "Tesla V100-SXM2-16GB",
+    "p4d": "NVIDIA A100-SXM4-40GB",
+    "p4de": "NVIDIA A100-SXM4-80GB",
+    "p5": "NVIDIA H100 80GB HBM3",
+    "p5e": "NVIDIA H200",
+    "p5en": "NVIDIA H200",
+    "p6-b200": "NVIDIA B200",
+    "T4_v3": "Tesla T4",
+    "A100_v4": None,
+    "H100_v5": None,
+    "H200_v5": "NVIDIA H200",
+    "MI300X_v5": "AMD Instinct MI300X",
+}
+_MACHINE_FAMILY = re.compile(r"([a-z0-9-]+)\.\w+|Standard_N\w+?_([A-Z]+\d+X?_v\d)")
+
+
+class GpuNode(Struct, frozen=True, kw_only=True):
+    source: Node
+    vendor: str
+    model: str | None
+    # Physical cards; None where the node counts only slices.
+    gpus: int | None
+    # "none", "time-slicing", "mps", "mig" or "partitions".
+    sharing: str
+    # How many times each device is advertised.
+    replicas: int
+    capacity: dict[str, int]
+    allocatable: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        return self.source.metadata.name
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.source.metadata.labels
+
+    @property
+    def devices(self) -> int | None:
+        """How many devices a test of the whole node answers for: cards, or slices where cards are divided."""
+        if self.is_divided:
+            return sum(self.capacity.values()) // self.replicas or None
+        return self.gpus
+
+    @property
+    def is_divided(self) -> bool:
+        return self.sharing in ("mig", "partitions")
+
+    @property
+    def one_share_each(self) -> bool:
+        """NVIDIA's plugin under MPS, and GKE's under any sharing, refuse a container that asks for more."""
+        return self.sharing == "mps" or (
+            self.replicas > 1 and "cloud.google.com/gke-gpu-sharing-strategy" in self.labels
+        )
+
+    @property
+    def is_on_gke(self) -> bool:
+        return "cloud.google.com/gke-accelerator" in self.labels
+
+    @property
+    def needs_host_ipc(self) -> bool:
+        """GKE's MPS daemon can be reached no other way."""
+        return self.is_on_gke and self.sharing == "mps"
+
+    @property
+    def ready(self) -> bool:
+        return condition(self.source.status.conditions, "Ready") is not None
+
+    @property
+    def pool(self) -> str | None:
+        return _first(self.labels, _POOL_LABELS)
+
+    @property
+    def driver(self) -> str | None:
+        if version := _first(self.labels, ("nvidia.com/cuda.driver-version.full", "amd.com/gpu.driver-version")):
+            return version
+        parts = (self.labels.get(f"nvidia.com/cuda.driver.{part}") for part in ("major", "minor", "rev"))
+        return ".".join(filter(None, parts)) or None
+
+    @property
+    def flavour(self) -> str:
+        """Of the node image."""
+        major, minor = (_count(self.labels.get(f"nvidia.com/gpu.compute.{part}")) for part in ("major", "minor"))
+        return flavour_for(self.vendor, major + minor / 10 or None, self.driver)
+
+    @property
+    def testing(self) -> str | None:
+        """The recipes that the node's labels say are running, ours or AMD's."""
+        stems = keys.RUNNING_STEMS
+        running = [key for key, value in self.labels.items() if value == "running" and key.startswith(stems)]
+        recipes = {re.sub(r"^.*?gpu_health_check\.|\.gpu\d+$", "", key) for key in running}
+        return ",".join(sorted(recipes)) or None
+
+    @property
+    def unusable(self) -> str | None:
+        """Why no pod can request a GPU here, if none can."""
+        if not self.capacity:
+            return "it advertises no GPU resource: its driver or device plugin is not up, or its GPUs are served by DRA"
+        if not any(self.allocatable.values()):
+            return "no GPU is allocatable: the device plugin is restarting, or has withdrawn them all"
+        return None
+
+
+def gpu_quantities(resources: Quantities) -> dict[str, int]:
+    return {name: quantities.count(value) for name, value in resources.items() if _is_gpu_resource(name)}
+
+
+def describe(node: Node) -> GpuNode | None:
+    """None for a node that shows no sign of a GPU."""
+    labels = node.metadata.labels
+    advertised = gpu_quantities(node.status.capacity)
+    capacity = {name: count for name, count in advertised.items() if count}
+    family = _machine_family(labels)
+    vendor = _vendor(labels, capacity or advertised, family)
+    if vendor is None:
+        return None
+    allocatable = gpu_quantities(node.status.allocatable)
+    sharing, replicas = _sharing(labels, capacity)
+    return GpuNode(
+        source=node,
+        vendor=vendor,
+        model=_model(labels, family),
+        gpus=_cards(labels, capacity, sharing, replicas),
+        sharing=sharing,
+        replicas=replicas,
+        capacity=capacity,
+        allocatable={name: allocatable.get(name, 0) for name in capacity},
+    )
+
+
+@functools.lru_cache(1024)
+def _is_gpu_resource(name: str) -> bool:
+    return _GPU_RESOURCE.fullmatch(name) is not None
+
+
+def _count(label: str | None) -> int:
+    """0 for a label that is absent, or that no machine could have."""
+    return int(label) if label and len(label) < 9 and label.isdecimal() and int(label) <= MOST_DEVICES else 0
+
+
+def _first(labels: Mapping[str, str], names: tuple[str, ...]) -> str | None:
+    return next((labels[name] for name in names if labels.get(name)), None)
+
+
+def _machine_family(labels: Mapping[str, str]) -> str:
+    match = _MACHINE_FAMILY.fullmatch(labels.get("node.kubernetes.io/instance-type", ""))
+    return (match[1] or match[2]) if match else ""
+
+
+def _vendor(labels: Mapping[str, str], resources: Mapping[str, int], family: str) -> str | None:
+    if resources:
+        return min(resources).partition(".")[0]
+    manufacturer = labels.get("karpenter.k8s.aws/instance-gpu-manufacturer")
+    if _first(labels, _AMD_SIGNS) or manufacturer == "amd" or family.startswith("MI"):
+        return "amd"
+    signs = any(labels.get(key) == value for key, value in _NVIDIA_SIGNS.items())
+    named = _first(labels, ("nvidia.com/gpu.product", "nvidia.com/gpu.count", *_CLOUD_NAME_LABELS))
+    return "nvidia" if signs or named or family in _CLOUD_MODELS else None
+
+
+def _model(labels: Mapping[str, str], family: str) -> str | None:
+    if product := _first(labels, _PRODUCT_LABELS):
+        product = re.sub(r"(-MIG-.*|-SHARED)$", "", product)
+        return model_from_label(product) or product
+    name = _first(labels, _CLOUD_NAME_LABELS)
+    return _CLOUD_MODELS.get(name or "") or _CLOUD_MODELS.get(family) or name
+
+
+def _sharing(labels: Mapping[str, str], capacity: Mapping[str, int]) -> tuple[str, int]:
+    product = labels.get("nvidia.com/gpu.product", "")
+    stated = _first(labels, ("cloud.google.com/gke-max-shared-clients-per-gpu", "nvidia.com/gpu.replicas"))
+    replicas = max(1, _count(stated))
+    if _is_mig_single(labels) or "\nnvidia.com/mig-" in "\n".join(["", *capacity, *labels]):
+        return "mig", replicas
+    partition = labels.get("amd.com/compute-memory-partition", "spx")
+    if not partition.startswith("spx") or any(re.match(r"amd\.com/[dtqc]px_", name) for name in capacity):
+        return "partitions", 1
+    strategy = _first(labels, ("cloud.google.com/gke-gpu-sharing-strategy", "nvidia.com/gpu.sharing-strategy"))
+    cards, advertised = _count(_first(labels, _COUNT_LABELS)), sum(capacity.values())
+    if replicas == 1 and cards and advertised >= 2 * cards:
+        replicas = advertised // cards
+    if strategy == "mps":
+        return "mps", replicas
+    is_shared = strategy not in (None, "none") or product.endswith("-SHARED") or "nvidia.com/gpu.shared" in capacity
+    return "time-slicing" if is_shared or replicas > 1 else "none", replicas
+
+
+def _is_mig_single(labels: Mapping[str, str]) -> bool:
+    """Whether nvidia.com/gpu counts slices. The label mig.strategy cannot tell: it says `single` with MIG off too."""
+    return "-MIG-" in labels.get("nvidia.com/gpu.product", "") or "cloud.google.com/gke-gpu-partition-size" in labels
+
+
+def _cards(labels: Mapping[str, str], capacity: Mapping[str, int], sharing: str, replicas: int) -> int | None:
+    if _is_mig_single(labels):
+        return _count(_first(labels, _COUNT_LABELS[1:])) or None
+    labelled = _count(_first(labels, _COUNT_LABELS))
+    if sharing == "none":
+        # A card that fell off the bus leaves the capacity when the plugin restarts, but may still be in the label.
+        return max(labelled, sum(capacity.values())) or None
+    if sharing in ("mig", "partitions") or replicas == 1:
+        return labelled or None
+    return labelled or sum(capacity.values()) // replicas or None

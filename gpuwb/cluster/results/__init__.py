@@ -1,0 +1,1 @@
+"""Records and Events in the cluster."""

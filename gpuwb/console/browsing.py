@@ -1,0 +1,76 @@
+"""The pages that only read: health, and Events."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpuwb.console import parts
+from gpuwb.console.archive import PERIODS
+from gpuwb.console.picker import Picker
+from gpuwb.console.state import ConsoleState, Latest
+from gpuwb.errors import UsageError
+from gpuwb.health.rules.findings import State
+from gpuwb.model.results.events import TEST_REASONS
+from gpuwb.views.html.blocks import Block, Html
+from gpuwb.views.html.rendering import count
+from gpuwb.views.html.tables import CARD, Table
+from gpuwb.workbench.options.frames import rows_of
+
+_HEALTH = {"state": "State", CARD: "Node and GPU", "finding": "Findings", "note": "Held by", "next_step": "Next step"}
+
+
+class Health:
+    def __init__(self, state: ConsoleState, picker: Picker) -> None:
+        self._state, self._picker, self._latest, self._sheet = state, picker, Latest(state), parts.Sheet(state)
+        buttons = parts.line(state.button("Refresh", self.load), state.button("Triage", self._triage))
+        self.widget = parts.column(buttons, self._sheet.widget)
+
+    def load(self) -> None:
+        names, scope = self._picker.names, _scope(self._state, self._picker)
+        self._sheet.show()
+        self._latest.ask("Reading health", lambda: self._read(names, scope), lambda blocks: self._sheet.show(*blocks))
+
+    def _read(self, names: Sequence[str], scope: Html) -> list[Block]:
+        found = rows_of(self._state.workbench.health(nodes=names or None))
+        rows = [
+            row | {"finding": "; ".join(row["findings"] or ()), "note": ", ".join(row["workload"] or ())}
+            for row in sorted(found, key=lambda row: State(row["state"]).rank)
+        ]
+        tally = ", ".join(f"{number:,} {state}" for state, number in Counter(row["state"] for row in rows).items())
+        sentence = f"Of {count(len(rows), 'GPU')}: {tally}." if rows else "No GPU was found."
+        table = Table("health", rows, (), _HEALTH, when_empty="", stacks=True)
+        return [Html(parts.paragraph(sentence, "question")), scope, table]
+
+    def _triage(self) -> None:
+        names = self._picker.names
+        if self._state.site.remote and len(names) != 1:
+            raise UsageError("triage looks at one node: pick exactly one under Fleet")
+        self._latest.ask(
+            "Looking at the node",
+            lambda: Html(self._state.workbench.triage(*names)._repr_html_()),
+            self._sheet.show,
+        )
+
+
+class Events:
+    def __init__(self, state: ConsoleState, picker: Picker) -> None:
+        self._state, self._picker, self._latest, self._sheet = state, picker, Latest(state), parts.Sheet(state)
+        self._period = parts.choice("Period", PERIODS, value=7)
+        self._reason = parts.choice("Reason", [("any", None), *((name, name) for name in sorted(TEST_REASONS))])
+        filters = parts.line(self._period, self._reason, state.button("Refresh", self.load))
+        self.widget = parts.column(filters, self._sheet.widget)
+        state.watch(self.load, self._period, self._reason)
+
+    def load(self) -> None:
+        days, reason, names = self._period.value, self._reason.value, self._picker.names
+        scope = _scope(self._state, self._picker)
+        self._sheet.show()
+        self._latest.ask(
+            "Reading Events",
+            lambda: self._state.workbench.timeline(days=days, nodes=names or None, reason=reason).show().blocks,
+            lambda blocks: self._sheet.show(scope, *blocks),
+        )
+
+
+def _scope(state: ConsoleState, picker: Picker) -> Html:
+    everything = "Every GPU node. Pick some under Fleet to narrow this." if state.site.remote else "This machine."
+    return Html(parts.paragraph(picker.sentence or everything))

@@ -1,0 +1,99 @@
+"""The form for a test: its recipe, its GPUs and its limits."""
+
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+import msgspec
+
+from gpuwb.console import parts
+from gpuwb.console.state import Action, ConsoleState
+from gpuwb.files.fields import split_names
+from gpuwb.model.results.cases import Backend
+from gpuwb.workbench.offline import recipes
+from gpuwb.workbench.options.campaign import Options, live_config_name, parse_options
+from gpuwb.workbench.options.frames import rows_of
+
+_FIRST_RECIPE = "gst_single"
+# By option: its label, and what holds while it is blank.
+_MAIN = {"iterations": ("Iterations", "1"), "timeout": ("Timeout, seconds", "from the recipe")}
+_MORE = {
+    "recipe": ("Recipe file", "a YAML file of your own"),
+    "config": ("AMD test config", "a file, or configmap/NAME"),
+    "gpus": ("GPUs by index or UUID", "0,2"),
+    "expect_gpus": ("GPUs expected on a node", "any number"),
+}
+_FLEET = {
+    "wait": ("Wait if busy, seconds", "0"),
+    "tolerate": ("Tolerate taints", "KEY[=VALUE][:EFFECT]"),
+    "max_nodes": ("Nodes at once", str(Options().max_nodes)),
+    "max_failures": ("Stop after failed nodes", "never"),
+    "gpu_hours": ("Budget, GPU-hours", "none"),
+    "deadline": ("Deadline", "90m, 2h or a time"),
+}
+
+
+class Settings:
+    def __init__(self, state: ConsoleState, changed: Action) -> None:
+        self._state, self._changed = state, changed
+        self._recipes = {row["recipe"]: row for row in rows_of(recipes())}
+        self._recipe, self._about = parts.choice("Recipe", self._recipes.keys(), value=_FIRST_RECIPE), widgets.HTML()
+        self._device = parts.choice("Device", [("default", None), *((item.value, item.value) for item in Backend)])
+        more = _MORE | (_FLEET if state.site.remote else {})
+        self._fields = {name: parts.field(*texts) for name, texts in (_MAIN | more).items()}
+        self._keep_going = parts.tick("Go on after a failed iteration")
+        self._quarantine = parts.tick("Quarantine nodes that fail")
+        parts.reveal(self._quarantine, state.site.remote)
+        self._toggles: list[Any] = []
+        self._gpus, self._which = parts.line().add_class("gpus"), widgets.HTML()
+        rest = parts.column(
+            parts.line(*(self._fields[name] for name in more)).add_class("grid"),
+            parts.line(self._keep_going, self._quarantine),
+        )
+        self.widget = parts.column(
+            parts.line(self._recipe, *(self._fields[name] for name in _MAIN), self._device).add_class("grid"),
+            self._about,
+            self._gpus,
+            widgets.Accordion([rest], titles=["More settings"]),
+        )
+        inputs = (self._recipe, self._device, self._keep_going, self._quarantine, *self._fields.values())
+        state.watch(self._edited, *inputs)
+
+    def offer_gpus(self, how_many: int) -> None:
+        for index in range(len(self._toggles), how_many):
+            self._toggles.append(widgets.ToggleButton(description=f"GPU {index}"))
+            self._state.watch(self._edited, self._toggles[-1])
+        self._gpus.children = [*self._toggles[:how_many], self._which] if how_many else []
+        for toggle in self._toggles[how_many:]:
+            toggle.value = False
+        self._edited()
+
+    def options(self) -> dict[str, Any]:
+        """What differs from the defaults, checked, and in the types that one would write by hand."""
+        typed = {name: text for name, field in self._fields.items() if (text := field.value.strip())}
+        for name in typed.keys() & {"recipe", "config"}:
+            # A scheduler starts in another folder.
+            if not live_config_name(typed[name]) and Path(typed[name]).expanduser().is_file():
+                typed[name] = str(Path(typed[name]).expanduser().absolute())
+        given: dict[str, Any] = {} if "config" in typed else {"recipe": self._recipe.value}
+        given |= typed
+        given |= {"gpus": gpus} if (gpus := self._chosen_gpus()) else {}
+        given |= {"device": self._device.value} if self._device.value else {}
+        given |= {"stop_on_failure": False} if self._keep_going.value else {}
+        given |= {"quarantine": True} if self._quarantine.value else {}
+        checked = msgspec.json.decode(msgspec.json.encode(parse_options(Options, given, self._state.site)))
+        return {name: checked[name] for name in given}
+
+    def _chosen_gpus(self) -> tuple[str, ...]:
+        pressed = [str(index) for index, toggle in enumerate(self._toggles) if toggle.value]
+        return split_names([*pressed, self._fields["gpus"].value])
+
+    def _edited(self) -> None:
+        self._recipe.disabled = any(self._fields[name].value.strip() for name in ("recipe", "config"))
+        recipe = self._recipes[self._recipe.value]
+        length = f"{recipe['seconds'] / 60:.0f} min" if recipe["seconds"] >= 120 else f"{recipe['seconds']:.0f} s"
+        about = f"{recipe['description']} At least {length} on a real GPU."
+        self._about.value = parts.paragraph("The file under More settings decides." if self._recipe.disabled else about)
+        some = "Only these, on each node. The whole node must be idle."
+        self._which.value = parts.paragraph(some if self._chosen_gpus() else "All GPUs, unless you press some.")
+        self._changed()

@@ -1,0 +1,266 @@
+"""Reading users' files, however they were saved: the one place that knows encodings, and what a paste brings along."""
+
+import codecs
+import contextlib
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpuwb.errors import UsageError
+from gpuwb.files.fields import fold, value_of
+from gpuwb.files.json_text import looks_like_json, parse_json
+from gpuwb.files.scalars import Scalar, lossless
+from gpuwb.files.yaml_text import parse_yaml
+
+_log = logging.getLogger(__name__)
+
+# For what people write, and for what they save from a command.
+MAX_WRITTEN_BYTES = 16 << 20
+MAX_SAVED_BYTES = 1 << 30
+MAX_LINE_CHARACTERS = 16 << 20
+
+_CHUNK_BYTES = 1 << 20
+_SNIFFED_BYTES = 64
+# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+# What `>>` adds to a file in another shell's encoding. Read in the file's own, it would be noise and be passed over.
+_WIDE_TEXT = re.compile(rb"\0(?:[ -~]\0){8}")
+_NARROW_TEXT = re.compile(rb"[ -~]{32}\r?\n(?!\0)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*+[mK]")
+_NULS = re.compile(r"\0+")
+# One between two words is the user's own text.
+_LAYOUT_NBSP = re.compile(r"(?<![^\s:,-])\u00a0|\u00a0(?!\S)")
+_FENCE = re.compile(r"\s*+```\w*+ *+(?=\n)")
+_PROMPT = r"""[ \t]*+ (?:(?:\([^\s()]{1,80}\)|\[[\d:]{5,8}\])\ )* (?:      # after any (venv) or [12:30]:
+      (?: [$%>\u03bb\u276f\u279c] | [\u2514\u2570]\u2500[$#%>\u276f]       # a bare sign, or one in a frame
+        | \[?[\w.-]{1,80}+@[\w.-]{1,253}+[^\n$#%>]{0,300}+[$#%>]           # user@host:~$
+        | [\w.-]{1,80}+(?::[~/\w][^\n$]{0,300}+|\ \[[^\n$]{1,300}+)\$      # host:~ user$, user [ ~ ]$
+        | [\w.-]{1,80}+(?:%|:[~/]\S{0,300}+\ \#)                           # host%, host:~ #
+        | (?:[a-z]{0,4}sh-[\d.]{1,9}+|[~/][\w./-]{0,300}+\ ?)[$#]          # bash-5.1$, ~/work $
+        | (?:[#+]\ )?(?:sudo\ )?(?:kubectl|oc)(?=.{0,300}?\ (?:get|events)\b)  # the command alone, or root's
+      ) (?=\s|\Z)
+    | (?:PS\ |[A-Z]:\\)[^\n>]{0,300}+>                                     # Windows
+)"""
+# The first of a prompt's two lines, as in Git Bash and starship.
+_UPPER_LINE = r"(?:[~/\u250c\u256d]|[\w.-]{1,80}+(?:@|\ on\ ))[^\n\"]{0,300}+\n(?=[$\u276f\u2514\u2570])"
+# Each with its command, which may go on after a backslash.
+_PROMPTS_ABOVE = re.compile(rf"(?>\s*+(?:{_UPPER_LINE})?(?:{_PROMPT})(?:[^\n\\]++|\\\n?)*){{1,100}}", re.VERBOSE)
+_PROMPT_BELOW = re.compile(rf"^(?![ \t])(?:{_UPPER_LINE})?(?:{_PROMPT}|\#)\s*+\Z", re.VERBOSE | re.MULTILINE)
+_LONGEST_PROMPT = 1000
+_LIST_KEYS = ("apiversion", "items", "kind", "metadata")
+
+
+def read_text(path: str | Path, most_bytes: int = MAX_WRITTEN_BYTES) -> str:
+    """A file's text with plain newlines, less byte-order marks, colours, and any prompt or fence pasted with it."""
+    with _within_memory(path):
+        text = _tidy(_decode(b"".join(_chunks(path, most_bytes)), path))
+        if (place := text.find("\0")) >= 0:
+            line = text.count("\n", 0, place) + 1
+            raise UsageError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or mixes two encodings")
+        text = unwrap(_LAYOUT_NBSP.sub(" ", text) if "\u00a0" in text else text)
+    if not text or text.isspace():
+        raise UsageError(f"{path} is empty")
+    return text
+
+
+def read_blocks(path: str | Path) -> Iterator[str]:
+    """A log's text in flat memory. Each block is whole lines; only the last may lack its newline."""
+    is_blank, rest = True, ""
+    for chunk in _decode_as_read(path):
+        text = rest + chunk
+        # A last \r may be half of a line end.
+        end = max(text.rfind("\n"), text.rfind("\r", 0, -1), text.rfind("\0")) + 1
+        block, rest = _tidy_log(text[:end]), text[end:]
+        if len(rest) > MAX_LINE_CHARACTERS:
+            raise UsageError(f"{path} has a line longer than the limit of {_size(MAX_LINE_CHARACTERS)}")
+        if block:
+            is_blank = is_blank and block.isspace()
+            yield block
+    rest = _tidy_log(rest)
+    if is_blank and not rest.strip():
+        raise UsageError(f"{path} is empty")
+    if rest:
+        yield rest
+
+
+def read_documents(path: str | Path) -> list[Any]:
+    return parse_documents(read_text(path), str(path))
+
+
+def parse_documents(text: str, source: str, scalar: Scalar = lossless) -> list[Any]:
+    """Every JSON value or YAML document in a text: at least one. `scalar` reads whatever is not in quotes."""
+    text = text.removeprefix("\ufeff")
+    with _within_memory(source):
+        documents = (parse_json if looks_like_json(text) else parse_yaml)(text, source, scalar)
+    if not documents:
+        raise UsageError(f"{source} is empty")
+    return documents
+
+
+def objects_in(documents: list[Any], source: str) -> list[dict[str, Any]]:
+    """The objects in a file, whether it holds one, a Kubernetes List, an array or several documents."""
+    objects: list[dict[str, Any]] = []
+    for document in documents:
+        if isinstance(document, list):
+            objects += objects_in(document, source)
+        elif not isinstance(document, dict):
+            raise UsageError(f"{source} is cut off or of another kind: {document!r:.60} stands where an object should")
+        elif (items := _items(document, source)) is not None:
+            objects += objects_in(items, source)
+        else:
+            objects.append(document)
+    return objects
+
+
+def only_object(documents: list[Any], source: str) -> dict[str, Any]:
+    objects = objects_in(documents, source)
+    if len(objects) != 1:
+        raise UsageError(f"{source} holds {len(objects)} documents, and should hold one")
+    return objects[0]
+
+
+def _items(document: dict[str, Any], source: str) -> list[Any] | None:
+    """None for what is no List."""
+    items, kind = value_of(document, "items", source), value_of(document, "kind", source)
+    if items is None and str(kind).casefold() != "list":
+        return None
+    # kubectl's YAML has its keys in alphabetical order, and nothing else shows where it should end.
+    if value_of(document, "apiVersion", source) and not str(kind).casefold().endswith("list"):
+        raise UsageError(f"{source} is cut off: its `items` are not followed by `kind: List`")
+    _doubt_list(document, bool(items), source)
+    return items if isinstance(items, list) else [] if items is None else [items]
+
+
+def _doubt_list(document: dict[str, Any], has_items: bool, source: str) -> None:
+    """kubectl prints a List even when it fails, and in YAML its error then reads as one more key."""
+    for key in (key for key in document if fold(key) not in _LIST_KEYS):
+        complaint = f"{source}: {key!r:.80} is no part of a List"
+        if not has_items:
+            raise UsageError(f"{complaint}, and this one has no items: save it again")
+        _log.warning("%s, so its items may not be all", complaint)
+    if value_of(value_of(document, "metadata", source), "continue", source):
+        _log.warning("%s holds only one page of a longer List", source)
+
+
+@contextlib.contextmanager
+def _within_memory(source: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise UsageError(f"{source} is too large for the memory that this process may use") from None
+
+
+def _chunks(path: str | Path, most_bytes: int) -> Iterator[bytes]:
+    """A pipe or a device has no size to ask for, and may have no end."""
+    too_large = UsageError(f"{path} is larger than the limit of {_size(most_bytes)}")
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            if os.fstat(file.fileno()).st_size > most_bytes:
+                raise too_large
+            size, encoding = 0, ""
+            while chunk := file.read(_CHUNK_BYTES):
+                if not size:
+                    _refuse_binary(chunk, path)
+                    encoding = _encoding(chunk)
+                if _is_mixed(chunk, encoding):
+                    raise UsageError(f"{path} mixes UTF-8 and UTF-16, as `>>` in two shells does: save each part alone")
+                size += len(chunk)
+                if size > most_bytes:
+                    raise too_large
+                yield chunk
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def _size(count: int) -> str:
+    return next(f"{count >> bits} {unit}" for bits, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")) if count >> bits)
+
+
+def _encoding(start: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
+        return marked
+    # With no mark, UTF-16 shows in the zero half of each ASCII character.
+    even, odd = (start[first:_SNIFFED_BYTES:2] for first in (0, 1))
+    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
+        if 2 * high.count(0) > len(high) and 0 not in low:
+            return name
+    return "utf-8"
+
+
+def _refuse_binary(start: bytes, path: str | Path) -> None:
+    if packing := next((name for mark, name in _ARCHIVES.items() if start.startswith(mark)), None):
+        raise UsageError(f"{path} is not a text file: it is packed with {packing}, so unpack it first")
+    # logrotate's copytruncate leaves a hole at a log's start.
+    opening = start.lstrip(b"\0") if start.startswith(bytes(4)) else start
+    if not opening or "\0" in opening[:_SNIFFED_BYTES].decode(_encoding(start), "replace"):
+        raise UsageError(f"{path} is not a text file")
+
+
+def _is_mixed(chunk: bytes, encoding: str) -> bool:
+    return bool(b"\0" in chunk and _WIDE_TEXT.search(chunk) if encoding == "utf-8" else _NARROW_TEXT.search(chunk))
+
+
+def _decode(data: bytes, path: str | Path) -> str:
+    encoding = _encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8":
+            raise _damaged(path, encoding) from error
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+
+
+def _decode_as_read(path: str | Path) -> Iterator[str]:
+    chunks = _chunks(path, MAX_SAVED_BYTES)
+    first = next(chunks, b"")
+    encoding = _encoding(first)
+    try:
+        errors = "replace" if encoding == "utf-8" else "strict"
+        yield from codecs.iterdecode(itertools.chain([first], chunks), encoding, errors)
+    except UnicodeDecodeError as error:
+        raise _damaged(path, encoding) from error
+
+
+def _damaged(path: str | Path, encoding: str) -> UsageError:
+    return UsageError(f"{path} is cut off or damaged: it is not whole {encoding[:6].upper()} text")
+
+
+def _tidy(text: str) -> str:
+    if "\r" in text:
+        # A terminal adds its own \r to a line that has one: `ssh -t`, `kubectl exec -t`.
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined have a mark each.
+    text = text.replace("\ufeff", "")
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _tidy_log(text: str) -> str:
+    text = _tidy(text).replace("\u00a0", " ")
+    # A crash leaves a run of them where a block was never written.
+    return _NULS.sub("\n", text) if "\0" in text else text
+
+
+def unwrap(text: str) -> str:
+    """Less what was copied along from a terminal or a page. Every line keeps its number."""
+    if fence := _FENCE.match(text):
+        text = _blank_start(text, fence.end()).rstrip().removesuffix("```")
+    if prompts := _PROMPTS_ABOVE.match(text):
+        text = _blank_start(text, prompts.end())
+    below = _PROMPT_BELOW.search(text, max(0, len(text) - _LONGEST_PROMPT))
+    return text[: below.start()] if below else text
+
+
+def _blank_start(text: str, end: int) -> str:
+    return "\n" * text.count("\n", 0, end) + text[end:]

@@ -1,0 +1,1 @@
+"""How observations of a GPU come to one health state."""

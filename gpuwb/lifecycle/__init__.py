@@ -1,0 +1,1 @@
+"""Changes to a node's service: quarantine, release, labels and taints."""

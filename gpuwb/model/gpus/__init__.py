@@ -1,0 +1,1 @@
+"""Which GPUs a run covers, and what is known of GPUs in general."""

@@ -1,0 +1,5 @@
+"""Verdicts from what the actions measured."""
+
+from gpuwb.model.judging.steps import judge_again
+
+__all__ = ["judge_again"]

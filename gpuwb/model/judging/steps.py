@@ -1,0 +1,224 @@
+"""Verdicts from evidence. These are pure functions, so a stored run can be judged again under other limits."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuwb.model.judging.counters import judge_counters
+from gpuwb.model.judging.measurements import REPLACE, RETRY, Diagnosis, Measurements, name_of
+from gpuwb.model.judging.nvlinks import judge_nvlinks
+from gpuwb.model.judging.peers import judge_peers
+from gpuwb.model.judging.readings import judge_readings, judge_unread
+from gpuwb.model.judging.votes import Ballot, Poll, finding_of
+from gpuwb.model.recipes.actions import Action, Measures
+from gpuwb.model.recipes.limits import SiteLimit, figures_of, is_slice
+from gpuwb.model.recipes.recipe import Recipe, recipe_from_data
+from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, Trouble, Votes
+from gpuwb.model.results.verdicts import Verdict, worst
+
+_NO_EVIDENCE = Evidence(trouble=Trouble.SET_UP, detail="it left no evidence")
+_OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try another driver or image, and report it."
+_TROUBLES = {
+    Trouble.UNSUPPORTED: Diagnosis(Verdict.NOT_APPLICABLE, "{}"),
+    Trouble.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY),
+    Trouble.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", REPLACE, Cause.OTHER),
+    Trouble.UNCORRECTABLE_ERROR: Diagnosis(Verdict.FAIL, "the GPU reported {}", REPLACE, Cause.UNCORRECTABLE_ERROR),
+    Trouble.CRASH: Diagnosis(
+        Verdict.ERROR,
+        "the worker {}, with no word from the GPU",
+        "Look for an out-of-memory kill or an XID in the kernel log, and test again.",
+    ),
+    Trouble.HANG: Diagnosis(
+        Verdict.TIMEOUT, "did not finish: {}", "Look for an XID in the kernel log. Reset the GPU and test again."
+    ),
+    Trouble.INTERRUPTED: Diagnosis(Verdict.INTERRUPTED, "the run was stopped before this finished", "Test again."),
+}
+
+
+def judge_step(
+    action: Action, results: Sequence[tuple[Gpu, ActionResult]], site_limits: Sequence[SiteLimit]
+) -> list[ActionResult]:
+    """Judges one action of one iteration, on all GPUs of a machine together."""
+    all_measured = [Measurements(action, gpu, result.evidence or _NO_EVIDENCE, site_limits) for gpu, result in results]
+    judged, ballots = [], [Ballot(measured, measured.gpu, measured.evidence) for measured in all_measured]
+    for measured, (_, result), votes in zip(all_measured, results, Poll(ballots).count(ballots), strict=True):
+        like = [other for other in all_measured if other is not measured and other.gpu.model == measured.gpu.model]
+        evidence = measured.evidence
+        judge_counters(measured, result.seconds)
+        judge_nvlinks(measured, like)
+        # What the action measured is shown first, and the counters after it.
+        counters, measured.measurements = measured.measurements, []
+        is_complete = evidence.rounds and not evidence.trouble
+        # A wrong answer stands, whatever else is missing.
+        if evidence.wrong or (is_complete and not action.measures(Measures.PEER_COPIES)):
+            _judge_answers(measured, like, votes)
+        elif is_complete:
+            judge_peers(measured, all_measured)
+        if is_complete:
+            judge_readings(measured, like)
+        elif evidence.trouble:
+            _judge_trouble(measured, evidence.trouble, like)
+        else:
+            measured.find(Verdict.ERROR, "no round finished", RETRY)
+        measured.measurements += counters
+        if is_complete:
+            judge_unread(measured)
+        judged.append(_with_verdict(result, measured))
+    return judged
+
+
+def conclude(gpu: Gpu, results: Sequence[ActionResult]) -> GpuResult:
+    """A GPU's row: the worst of its actions, in the words of the first that was that bad."""
+    verdict, actions = worst(result.verdict for result in results), tuple(results)
+    if verdict is Verdict.PASS:
+        return GpuResult(gpu=gpu, verdict=verdict, actions=actions)
+    deciding = [result for result in results if result.verdict is verdict]
+    if not deciding:
+        reason = "; ".join(["no action applies to this GPU", *(result.reason for result in results[:1])])
+        return GpuResult(gpu=gpu, verdict=verdict, reason=reason, next_step="Use another recipe.", actions=actions)
+    # A cause that stands until an administrator's release must not hide behind one that a later pass clears.
+    first = min(deciding, key=lambda result: _weight(result.cause))
+    return GpuResult(
+        gpu=gpu, verdict=verdict, reason=first.reason, next_step=first.next_step, cause=first.cause, actions=actions
+    )
+
+
+def with_early_stops(rows: Sequence[GpuResult], iterations: int) -> tuple[GpuResult, ...]:
+    """A GPU has passed only if it ran every iteration that was asked for."""
+    failed = [name_of(row.gpu.index, row.gpu.uuid) for row in rows if row.verdict.is_failure]
+    why = f"because {', '.join(failed)} failed" if failed else "when the run ended"
+
+    def settled(row: GpuResult) -> GpuResult:
+        reached = max((result.iteration for result in row.actions), default=iterations)
+        if not row.verdict.is_success or reached >= iterations:
+            return row
+        reason = f"stopped after iteration {reached} of {iterations}, {why}"
+        return replace(
+            row,
+            verdict=Verdict.INTERRUPTED,
+            reason=f"{reason}. So far: {row.reason}" if row.reason else reason,
+            next_step="Test it again, with `--keep-going` so that another GPU's failure does not stop it.",
+        )
+
+    return tuple(map(settled, rows))
+
+
+def judge_again(record: Record, recipe: Recipe | None = None) -> Record:
+    """The record under today's limits, and those of `recipe` if one is given."""
+    ran = recipe_from_data(record.recipe)
+    actions, limits = {action.name: action for action in ran.actions}, (recipe or ran).limits
+    steps: dict[tuple[int, str], dict[int, ActionResult]] = defaultdict(dict)
+    for place, row in enumerate(record.gpus):
+        for result in row.actions:
+            steps[result.iteration, result.action][place] = result
+    for (_, name), step in steps.items():
+        # GPUs are judged against each other, so a step keeps its verdicts if thinning took the evidence of any.
+        if all(result.evidence and not result.evidence.thinned for result in step.values()):
+            results = [(record.gpus[place].gpu, result) for place, result in step.items()]
+            step.update(zip(list(step), judge_step(actions[name], results, limits), strict=True))
+        else:
+            step.update({place: _with_votes(actions[name], result) for place, result in step.items()})
+    rows = [
+        conclude(row.gpu, [steps[old.iteration, old.action][place] for old in row.actions]) if row.actions else row
+        for place, row in enumerate(record.gpus)
+    ]
+    return replace(
+        record, gpus=with_early_stops(rows, record.case.iterations), recipe=replace(ran, limits=limits).to_data()
+    )
+
+
+def _judge_trouble(measured: Measurements, trouble: Trouble, like: Sequence[Measurements]) -> None:
+    verdict, sentence, next_step, cause = _TROUBLES[trouble]
+    detail = measured.evidence.detail
+    if trouble is Trouble.UNSUPPORTED:
+        # A warning counts as success, which a GPU must not get for an action that it did not run.
+        measured.findings = [finding for finding in measured.findings if not finding.verdict.is_success]
+        if measured.action.measures(Measures.POWER_DRAW) and _lacks_its_power_limit(measured.gpu):
+            measured.find(Verdict.ERROR, "its power limit could not be read", RETRY)
+    troubles_of_like = {(other.evidence.trouble, other.evidence.detail) for other in like}
+    if trouble is Trouble.DEVICE_FAULT and troubles_of_like == {(trouble, detail)}:
+        measured.find(Verdict.ERROR, f"all {len(like) + 1} like GPUs met the same fault: {detail}", _OUR_ERROR)
+    elif verdict is Verdict.FAIL and measured.action.measures(Measures.PEER_COPIES):
+        # Only this GPU's own counters can show that the fault was at its end.
+        measured.find(Verdict.ERROR, f"this GPU or one of its peers faulted: {detail}", "Run `mem` on each of them.")
+    else:
+        measured.find(verdict, sentence.format(detail), next_step, cause)
+
+
+def _lacks_its_power_limit(gpu: Gpu) -> bool:
+    """Every whole NVIDIA card that we know has one. AMD's virtual functions and second dies do not."""
+    return gpu.power_limit_w is None and gpu.vendor == "nvidia" and not is_slice(gpu) and bool(figures_of(gpu.model))
+
+
+def _judge_answers(measured: Measurements, like: Sequence[Measurements], votes: Votes) -> None:
+    evidence, noun = measured.evidence, _what_is_checked(measured)
+    # A GPU that crashed, or is lost, gave no answer to compare.
+    like = [other for other in like if other.evidence.rounds or other.evidence.wrong]
+    is_on_all = (
+        like and evidence.wrong_digest and all(other.evidence.wrong_digest == evidence.wrong_digest for other in like)
+    )
+    # Only a like GPU that gives the right answer can clear the compiler of what every SM gets wrong alike.
+    is_on_every_sm = "wrong_on_every_sm" in evidence.values and all(other.evidence.wrong for other in like)
+    verdict = Verdict.ERROR if is_on_all or is_on_every_sm else Verdict.FAIL
+    measured.count(f"wrong_{noun}s", evidence.wrong, verdict, "every answer must be right")
+    measured.show("checked_products" if noun == "product" else "checked_rounds", evidence.rounds)
+    if not evidence.wrong:
+        _judge_digest(measured, like, votes)
+        return
+    found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
+    if verdict is Verdict.FAIL:
+        measured.find(verdict, found, REPLACE, Cause.WRONG_ANSWER)
+    else:
+        measured.find(
+            verdict, f"all {len(like) + 1} like GPUs gave the identical {found}" if is_on_all else found, _OUR_ERROR
+        )
+
+
+def _what_is_checked(measured: Measurements) -> str:
+    # No other work is begun on memory that gives wrong words.
+    if "wrong_words" in measured.evidence.values:
+        return "word"
+    if measured.action.measures(Measures.PRODUCTS):
+        return "product"
+    return "result" if measured.action.measures(Measures.UNIT_RESULTS) else "word"
+
+
+def _what_is_voted_on(action: Action) -> str:
+    return "special functions' results" if action.measures(Measures.UNIT_RESULTS) else "random products"
+
+
+def _judge_digest(measured: Measurements, like: Sequence[Measurements], votes: Votes) -> None:
+    own, results = measured.evidence, _what_is_voted_on(measured.action)
+    if not own.digest and any(other.evidence.digest for other in like):
+        measured.find(Verdict.ERROR, f"its {results} left no digest to compare with like GPUs'", RETRY)
+    elif finding := finding_of(own.votes or votes, results):
+        measured.find(*finding)
+
+
+def _with_votes(action: Action, result: ActionResult) -> ActionResult:
+    """For a result that cannot be judged afresh. Votes can then only make it worse."""
+    votes = result.evidence and result.evidence.votes
+    finding = votes and finding_of(votes, _what_is_voted_on(action))
+    if not finding or finding.verdict.rank >= result.verdict.rank:
+        return result
+    reason = f"{result.action}: {finding.sentence}"
+    return replace(result, verdict=finding.verdict, reason=reason, next_step=finding.next_step, cause=finding.cause)
+
+
+def _with_verdict(result: ActionResult, measured: Measurements) -> ActionResult:
+    findings = sorted(measured.findings, key=lambda finding: (finding.verdict.rank, _weight(finding.cause)))
+    first = findings[0] if findings else Diagnosis(Verdict.PASS, "")
+    sentences = [finding.sentence for finding in findings if finding.verdict is first.verdict]
+    return replace(
+        result,
+        verdict=first.verdict,
+        reason=f"{result.action}: {'; '.join(sentences[:3])}" if findings else "",
+        next_step=first.next_step,
+        cause=first.cause,
+        measurements=tuple(measured.measurements),
+    )
+
+
+def _weight(cause: Cause | None) -> int:
+    return list(Cause).index(cause or Cause.OTHER)

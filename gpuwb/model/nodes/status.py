@@ -1,0 +1,161 @@
+"""What is remembered of a node between tests: its cards, their open failures, and the marks that gpuwb has set."""
+
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from gpuwb.model.gpus.selection import DeviceCount
+from gpuwb.model.results.records import Cause, Gpu, GpuResult, Record
+from gpuwb.model.results.verdicts import Verdict
+
+# One with no zone could not be compared with the others.
+ZonedTime = Annotated[datetime, Meta(tz=True)]
+
+# A card that has once given a wrong answer may pass the next test by luck.
+_LASTING = (Cause.WRONG_ANSWER, Cause.UNCORRECTABLE_ERROR)
+
+
+class OpenFinding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An open failure or warning. Unless it is lasting, a later pass of the same recipe on that GPU closes it."""
+
+    run: str
+    recipe: str
+    time: ZonedTime
+    verdict: Verdict
+    reason: str
+    uuid: str | None = None
+    index: int | None = None
+    lasting: bool = False
+    on_slice: bool = False
+
+
+class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A GPU that has had a verdict."""
+
+    index: int | None = None
+    serial: str | None = None
+    kfd_id: str | None = None
+    # Whether its latest verdict was a failure.
+    failed: bool = False
+
+
+class RunningLabels(Struct, frozen=True):
+    """The running labels that a test's Job has set, and that gpuwb may therefore remove."""
+
+    job: str
+    labels: tuple[str, ...]
+
+
+class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    cards: dict[str, Card] = {}
+    # How many GPUs the node should have.
+    count: DeviceCount = 0
+    # Whether `cards` and `count` are of slices.
+    divided: bool = False
+    findings: tuple[OpenFinding, ...] = ()
+    # The time of the last failure that a release has closed.
+    released_at: ZonedTime | None = None
+    tested: ZonedTime | None = None
+    marks: RunningLabels | None = None
+
+    @property
+    def label(self) -> str:
+        if any(finding.verdict.is_failure for finding in self.findings):
+            return "fail"
+        if not self.cards or len(self.cards) < self.count:
+            return "incomplete"
+        return "warn" if self.findings else "pass"
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return tuple(
+            Gpu(uuid=uuid, index=card.index, serial=card.serial, kfd_id=card.kfd_id)
+            for uuid, card in self.cards.items()
+        )
+
+    def released(self, up_to: datetime) -> "NodeTestStatus":
+        """With no open failure. A card that has not passed since is untested again, not sound."""
+        cards = {uuid: card for uuid, card in self.cards.items() if not card.failed}
+        findings = tuple(item for item in self.findings if not item.verdict.is_failure)
+        return replace(self, cards=cards, findings=findings, released_at=up_to)
+
+    def after(
+        self, record: Record, count: int | None, *, is_stated: bool = False, divided: bool = False
+    ) -> "NodeTestStatus":
+        """With one more run taken in. Taking the same run in twice, or again after a release, changes nothing.
+
+        The node's count falls only if it `is_stated` by the administrator, or its cards are `divided` into slices.
+        """
+        if self.released_at and record.finished <= self.released_at:
+            return self
+        judged = [result for result in record.gpus if result.verdict.is_failure or result.verdict.is_success]
+        present = {result.gpu.uuid for result in judged}
+        count = max(count or 0, len(record.gpus), 0 if is_stated or divided or self.divided else self.count)
+        whole = None not in present and len(present) >= count
+        cards = {
+            uuid: card for uuid, card in self.cards.items() if uuid in present or not (whole or divided != self.divided)
+        }
+        # The runner's pass may have been taken in already, before the campaign's vote put it in doubt.
+        for result in record.gpus:
+            if _is_in_dispute(result) and not cards.get(result.gpu.uuid or "", Card()).failed:
+                cards.pop(result.gpu.uuid or "", None)
+        for gpu, verdict in ((result.gpu, result.verdict) for result in judged):
+            if gpu.uuid:
+                index = cards.get(gpu.uuid, Card()).index if gpu.index is None else gpu.index
+                cards[gpu.uuid] = Card(index=index, serial=gpu.serial, kfd_id=gpu.kfd_id, failed=verdict.is_failure)
+
+        def has_left(finding: OpenFinding) -> bool:
+            """Only a run that saw every card can tell that one was taken out. Slices get new UUIDs on the same card."""
+            return (
+                whole and not (divided or finding.on_slice) and finding.uuid is not None and finding.uuid not in present
+            )
+
+        findings = [item for item in self.findings if not (has_left(item) or _is_closed(item, record, whole))]
+        for result in judged:
+            if result.verdict is not Verdict.PASS:
+                findings = _with_finding(findings, replace(_finding(record, result), on_slice=divided))
+        tested = max(self.tested or record.finished, record.finished) if judged else self.tested
+        return replace(self, cards=cards, count=count, divided=divided, findings=tuple(findings), tested=tested)
+
+
+def recipe_name(record: Record) -> str:
+    """The same under every alias, and wherever the recipe's file lay."""
+    return str(record.recipe.get("name", record.case.recipe))
+
+
+def _is_in_dispute(result: GpuResult) -> bool:
+    return result.verdict is Verdict.ERROR and any(one.evidence and one.evidence.votes for one in result.actions)
+
+
+def _finding(record: Record, result: GpuResult) -> OpenFinding:
+    causes = (result.cause, *(action.cause for action in result.actions))
+    return OpenFinding(
+        run=record.run,
+        recipe=recipe_name(record),
+        time=record.finished,
+        verdict=result.verdict,
+        reason=result.reason[:200],
+        uuid=result.gpu.uuid,
+        index=result.gpu.index,
+        lasting=any(cause in _LASTING for cause in causes),
+    )
+
+
+def _with_finding(findings: list[OpenFinding], new: OpenFinding) -> list[OpenFinding]:
+    """One finding of a kind for each GPU and recipe, the latest, which keeps the annotation small."""
+
+    def kind(finding: OpenFinding) -> tuple[object, ...]:
+        return finding.uuid or finding.index, finding.recipe, finding.verdict.is_failure, finding.lasting
+
+    latest = max([new, *(old for old in findings if kind(old) == kind(new))], key=lambda finding: finding.time)
+    return [*(old for old in findings if kind(old) != kind(new)), latest]
+
+
+def _is_closed(finding: OpenFinding, record: Record, all_there: bool) -> bool:
+    if finding.lasting or finding.recipe != recipe_name(record) or finding.time >= record.finished:
+        return False
+    if finding.uuid is None:
+        return all_there and record.verdict.is_success
+    return any(result.gpu.uuid == finding.uuid and result.verdict.is_success for result in record.gpus)

@@ -1,0 +1,1 @@
+"""Actions, recipes and their limits."""

@@ -1,0 +1,166 @@
+"""One run on one machine: a lane for each GPU, all at once, ending in a record."""
+
+import platform
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from importlib import metadata
+
+from gpuwb.devices.sensors import DiscoveredGpu
+from gpuwb.devices.sysfs import count_alike
+from gpuwb.model.gpus.selection import GpuSelection, select_gpus
+from gpuwb.model.judging.steps import with_early_stops
+from gpuwb.model.recipes.recipe import recipe_from_data
+from gpuwb.model.recipes.run_spec import RunSpec
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.progress import Progress
+from gpuwb.model.results.records import Evidence, Gpu, GpuResult, Origin, Record
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.runner.engine.barrier import Barrier
+from gpuwb.runner.engine.collector import ResultCollector
+from gpuwb.runner.engine.discovery import NoGpuError, discover_gpus, require_cupy
+from gpuwb.runner.engine.executor import GpuExecutor, RunContext
+
+_POLL_S = 0.05
+# How long the other GPUs wait for a silent one. A worker's start and an action's set-up are silent too.
+_MEETING_PATIENCE_S = 60
+# How long a checkpoint waits for like GPUs to give the same wrong answer. They differ only by their workers' start.
+_CHECKPOINT_PATIENCE_S = 15
+
+
+def list_gpus(device: Backend) -> list[Gpu]:
+    """The GPUs that this process can see. Raises UsageError when there is none."""
+    return [found_gpu.gpu for found_gpu in discover_gpus(device)]
+
+
+def preflight(order: RunSpec) -> GpuSelection:
+    """Which GPUs the order would test. Raises UsageError when it can test none."""
+    return _roster(order, _testable(order.device))
+
+
+def run_test(
+    order: RunSpec,
+    *,
+    stop: threading.Event | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    on_checkpoint: Callable[[Record], None] | None = None,
+) -> Record:
+    """Tests the machine. Its trouble is a result: only an order that names no existing GPU raises UsageError.
+
+    A checkpoint comes whenever the GPUs that have failed change, so a later one replaces an earlier one.
+    The callbacks run on the calling thread, so a slow one delays no watchdog.
+    """
+    started, stop = datetime.now(UTC), stop or threading.Event()
+    recipe = recipe_from_data(order.recipe)
+    try:
+        discovered = _testable(order.device, stop)
+    except NoGpuError as error:
+        if stop.is_set():
+            return order.untested(Verdict.INTERRUPTED, "the run was stopped", "Test again.", origin=Origin.RUNNER)
+        remedy = error.remedy or "Check the driver, the container runtime and the device plugin on this node."
+        return order.untested(Verdict.ERROR, error.cause, remedy, origin=Origin.RUNNER)
+    roster = _roster(order, discovered)
+
+    lost = {place for place in roster.reachable if discovered[place].counters.lost}
+    barred = {place for place in roster.reachable if discovered[place].in_use or discovered[place].unreachable} - lost
+    untested = [*roster.unreachable, *(_barred_row(roster.reachable[place], discovered[place]) for place in barred)]
+    judged = {place: gpu for place, gpu in roster.reachable.items() if place not in barred}
+    collector = ResultCollector(recipe, order.case, judged, has_failed=any(row.verdict.is_failure for row in untested))
+    for place in lost:
+        collector.add(place, 1, recipe.actions[0], Evidence(after=discovered[place].counters))
+
+    def record(rows: Sequence[GpuResult], origin: Origin) -> Record:
+        versions = {"gpuwb": _own_version(), "python": platform.python_version(), **collector.versions}
+        gpus = with_early_stops((*rows, *untested), order.case.iterations)
+        return order.record(gpus, origin=origin, started=started, versions=versions, warnings=roster.warnings)
+
+    failures_told: set[int] = set()
+    # Only a real library can be wrong on every GPU alike.
+    patience_s = _CHECKPOINT_PATIENCE_S if order.device is Backend.CUDA else 0
+
+    def tell(progress: Progress | None) -> None:
+        nonlocal failures_told
+        if on_checkpoint and not collector.failures(patience_s) <= failures_told <= collector.failures():
+            # A checkpoint holds the failures that are still in doubt too, so those may need taking back.
+            rows = collector.rows()
+            failures_told = {place for place, row in zip(judged, rows, strict=True) if row.verdict.is_failure}
+            on_checkpoint(record(rows, Origin.CHECKPOINT))
+        if on_progress and progress:
+            on_progress(progress)
+
+    gpus = {place: gpu for place, gpu in judged.items() if place not in lost}
+    news: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
+    halt = threading.Event()
+    timeout_s = order.case.timeout_s or recipe.default_timeout_s(order.device)
+    barrier = Barrier(gpus, min(_MEETING_PATIENCE_S, timeout_s / 2), halt)
+    on_bus = count_alike(discovered[0].gpu.pci or "") if order.device is Backend.CUDA else 0
+    node_gpus = max(len(discovered), order.inventory.count or 0, on_bus)
+    track = RunContext(
+        order.device,
+        order.case,
+        recipe,
+        gpus,
+        collector,
+        barrier,
+        halt,
+        news.put,
+        node_gpus,
+        order.campaign or order.run,
+    )
+    _drive(track, news, stop, tell)
+    return record(collector.rows(), Origin.RUNNER)
+
+
+def _drive(
+    track: RunContext,
+    news: queue.SimpleQueue[Progress | None],
+    stop: threading.Event,
+    tell: Callable[[Progress | None], None],
+) -> None:
+    """Runs the lanes to their end, and relays their news. No worker outlives it, whatever a callback raises."""
+    with ThreadPoolExecutor(max(len(track.gpus), 1), "gpuwb-lane") as pool:
+        try:
+            lanes = [] if stop.is_set() else [pool.submit(GpuExecutor(track, place).run) for place in track.gpus]
+            for lane in lanes:
+                lane.add_done_callback(lambda _: news.put(None))
+            tell(None)
+            while not (all(lane.done() for lane in lanes) and news.empty()):
+                if stop.is_set():
+                    track.stop.set()
+                try:
+                    progress = news.get(timeout=_POLL_S)
+                except queue.Empty:
+                    progress = None
+                tell(progress)
+            for lane in lanes:
+                lane.result()
+        finally:
+            track.stop.set()
+
+
+def _testable(device: Backend, stop: threading.Event | None = None) -> list[DiscoveredGpu]:
+    discovered = discover_gpus(device, stop)
+    if device is Backend.CUDA:
+        require_cupy(discovered)
+    return discovered
+
+
+def _roster(order: RunSpec, discovered: Sequence[DiscoveredGpu]) -> GpuSelection:
+    return select_gpus([found_gpu.gpu for found_gpu in discovered], order.inventory, order.case.device_ids)
+
+
+def _barred_row(gpu: Gpu, found_gpu: DiscoveredGpu) -> GpuResult:
+    if found_gpu.unreachable:
+        step = "Check the kernel log for XID 79, and the container's access to the device."
+        return GpuResult(gpu=gpu, verdict=Verdict.ERROR, reason=found_gpu.unreachable, next_step=step)
+    reason = f"someone is using this GPU: {found_gpu.in_use}"
+    return GpuResult(gpu=gpu, verdict=Verdict.SKIPPED, reason=reason, next_step="Test it again when it is free.")
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("gpuwb")
+    except metadata.PackageNotFoundError:
+        return "not installed"

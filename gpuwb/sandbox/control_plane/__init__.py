@@ -1,0 +1,1 @@
+"""Real Kubernetes servers, on loopback."""

@@ -1,0 +1,102 @@
+"""The demo: a campaign and an automatic test over the built-in fleet, held to the faults that were planted in it."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from gpuwb.automation.reported import run_reported, watch_reported
+from gpuwb.config.settings import FILE_VARIABLE, Settings, variable_for
+from gpuwb.model.gpus.simulated import SIMULATED_GPUS_VARIABLE, Fault, SimulatedGpu, simulated_gpu
+from gpuwb.model.results.rows import Row
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.sandbox.control import Sandbox
+from gpuwb.sandbox.control_plane.programs import ProgramsUnavailableError
+from gpuwb.sandbox.fleet import DEFAULT_FLEET
+from gpuwb.views.html.report_files import report_path
+from gpuwb.workbench.options.frames import rows_of
+
+_RECIPE = "acceptance"
+_EXPECTED = {
+    None: Verdict.PASS,
+    Fault.STUCK_BIT: Verdict.FAIL,
+    Fault.WRONG_PRODUCT: Verdict.FAIL,
+    Fault.OVERHEATS: Verdict.WARN,
+}
+# The user's own cluster, Prometheus and bucket have no part in it.
+_NO_SETTINGS = dict.fromkeys((FILE_VARIABLE, *map(variable_for, Settings.__struct_fields__)), "")
+
+
+@dataclass
+class Demo:
+    rows: list[Row] = field(default_factory=list)
+    # By what each is a report of.
+    reports: dict[str, Path] = field(default_factory=dict)
+    # Each way in which the results differ from what was planted.
+    surprises: list[str] = field(default_factory=list)
+
+    def campaign(self, where: Mapping[str, object], path: Path, planted: Sequence[SimulatedGpu]) -> None:
+        reported = run_reported({"recipe": _RECIPE, **where}, str(path), progress=sys.stderr)
+        self.surprises += filter(None, [reported.trouble])
+        self._take("Report", reported.report, rows_of(reported.result.table()), planted)
+
+    def automatic_test(self, path: Path, planted: SimulatedGpu) -> None:
+        summary, page = watch_reported({}, str(path.with_stem(f"{path.stem}-automatic")), sys.stderr)
+        self._take("The automatic test's report", page, summary.rows, [planted])
+
+    def _take(self, name: str, report: Path, rows: list[Row], planted: Sequence[SimulatedGpu]) -> None:
+        self.rows += rows
+        self.reports[name] = report
+        found = {(row["uuid"], row["gpu"]): row["verdict"] for row in rows}
+        for card in planted:
+            verdict = found.get((card.gpu.uuid, card.gpu.index), "no row")
+            if verdict != _EXPECTED[card.fault]:
+                self.surprises.append(f"{card.gpu.uuid} ({card.fault or 'sound'}) got {verdict}")
+        if len(rows) != len(planted):
+            self.surprises.append(f"{len(rows)} rows for {len(planted)} GPUs")
+
+
+def run_demo(report: str | None, say: Callable[[str], None]) -> Demo:
+    demo, path, first = Demo(), report_path(report, "demo"), DEFAULT_FLEET[0]
+    # So that the blocks below unwind, and leave nothing behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    say("Starting a local control plane with simulated GPU nodes.")
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="gpuwb-demo-") as folder,
+            Sandbox.start(DEFAULT_FLEET, folder=Path(folder) / "sandbox") as sandbox,
+            _environment(_NO_SETTINGS | {"KUBECONFIG": str(sandbox.kubeconfig)}),
+        ):
+            say("First, a manual campaign over the whole fleet.")
+            demo.campaign({}, path, [gpu for node in DEFAULT_FLEET for gpu in sandbox.gpus(node.name)])
+            if not any(row["verdict"] == Verdict.INTERRUPTED for row in demo.rows):
+                sick = min(first.faults)
+                say(f"Now GPU {sick} of {first.name} turns unhealthy and is withdrawn, and the watcher makes one pass.")
+                sandbox.set_health(first.name, sick, healthy=False)
+                demo.automatic_test(path, sandbox.gpus(first.name)[sick])
+    except ProgramsUnavailableError as error:
+        say(f"No control plane can be had ({error}). Testing one simulated machine instead.")
+        planted = [
+            simulated_gpu(first.name, index, first.model, first.faults.get(index)) for index in range(first.gpus)
+        ]
+        with _environment(_NO_SETTINGS | {SIMULATED_GPUS_VARIABLE: msgspec.json.encode(planted).decode()}):
+            demo.campaign({"local": True, "device": "sim"}, path, planted)
+    return demo
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """The notebook's kernel inherits it."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,68 @@
+"""The first page of the archive for a GPU's vendor."""
+
+import shlex
+from collections.abc import Mapping
+
+from gpuwb.analysis.life import Life
+from gpuwb.model.recipes.actions import copies_between_gpus
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.records import Record
+from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, measurement_rows
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.views.html.blocks import Block, Html
+from gpuwb.views.html.page import page_text
+from gpuwb.views.html.rendering import count, render
+from gpuwb.views.html.tables import Table
+from gpuwb.views.html.text import caption, heading, summary
+from gpuwb.views.pages import life as parts
+
+
+def evidence_page(life: Life, record: Record | None, sibling: Record | None, files: Mapping[str, str]) -> str:
+    """`record` is the card's most telling run, and holds no other card."""
+    gpu, failures = life.latest.gpu, sum(reading.verdict.is_failure for reading in life.readings)
+    verdict = Verdict.FAIL if failures else record.verdict if record else Verdict.SKIPPED
+    word = count(failures, "failed run") if failures else "no failed run"
+    sentence = f"{record.gpus[0].reason}." if record and record.gpus[0].reason else "No test found it at fault."
+    story = life.story()
+    blocks: list[Block] = [
+        summary(
+            "Evidence on one GPU", word, verdict, sentence, device=life.latest.device, facts=[parts.life_sentence(life)]
+        ),
+        parts.identity(gpu),
+        heading("Beside a sound sibling"),
+        *_beside(record, sibling),
+        heading("Error counters"),
+        parts.counter_table(life.counters()),
+        heading("Timeline"),
+        parts.story_table(story, first=20),
+        Html(render("evidence.html", command=record and _command(record), vendor=gpu.vendor, files=files)),
+    ]
+    return page_text("Evidence", [block.as_html() for block in blocks])
+
+
+def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
+    if record is None:
+        return [caption("No run has reached this card.")]
+    theirs = {
+        (row["action"], row["measurement"]): row["value"] for row in (measurement_rows(sibling) if sibling else ())
+    }
+    rows = [row | {"sibling": theirs.get((row["action"], row["measurement"]))} for row in measurement_rows(record)]
+    rows.sort(key=lambda row: Verdict(row["verdict"] or Verdict.NOT_APPLICABLE).rank)
+    shown = {"verdict": "Verdict", "action": "Action", "measurement": "Measurement", "value": "This card"}
+    shown |= {"sibling": "Sibling", "unit": "Unit", "at_least": "At least", "at_most": "At most"}
+    if sibling:
+        when = "at the same time" if sibling.finished == record.finished else f"on {sibling.finished:%Y-%m-%d}"
+        note = f"The sibling is {sibling.gpus[0].gpu.uuid}, of the same model. It passed the same load {when}."
+    else:
+        note = "The history has no sound card of this model under the same load."
+    empty = "The run ended before it measured anything."
+    return [caption(note), Table("measurements", rows, (*MEASUREMENT_COLUMNS, "sibling"), shown, when_empty=empty)]
+
+
+def _command(record: Record) -> str:
+    # Copies between GPUs need the others too.
+    is_alone = not copies_between_gpus(record.recipe)
+    options = ["--gpus", str(record.gpus[0].gpu.uuid)] if is_alone else []
+    options += ["--iterations", str(record.case.iterations)] if record.case.iterations > 1 else []
+    options += ["--device", record.device] if record.device is not Backend.CUDA else []
+    return shlex.join(["gpuwb", "check", "recipe.yaml", *options])

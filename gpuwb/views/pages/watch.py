@@ -1,0 +1,80 @@
+"""The page of a watch: what was tested, what waits, and the fleet's health."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, NodeHealth, State, health_rows
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.records import Record
+from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
+from gpuwb.model.results.verdicts import Verdict, worst
+from gpuwb.views.html.blocks import Block, Panel
+from gpuwb.views.html.rendering import count
+from gpuwb.views.html.tables import CARD, Table
+from gpuwb.views.html.text import Dashboard, heading, noun_for, summary, tile
+from gpuwb.views.pages import figures, sections
+
+_STATE_VERDICTS = {
+    State.UNHEALTHY: Verdict.FAIL,
+    State.WARNING: Verdict.WARN,
+    State.UNKNOWN: Verdict.SKIPPED,
+    State.HEALTHY: Verdict.PASS,
+}
+_IDLE_WORDS = {Verdict.PASS: "all healthy", Verdict.SKIPPED: "nothing tested"}
+_TEST_HEADINGS = {
+    "verdict": "Verdict",
+    CARD: "Node and GPU",
+    "recipe": "Recipe",
+    "reason": "What was found",
+    "next_step": "Next step",
+}
+_WAITING_HEADINGS = {"node": "Node", "reason": "Why"}
+_HEALTH_HEADINGS = {
+    "state": "State",
+    CARD: "Node and GPU",
+    "workload": "Held by",
+    "finding": "Evidence",
+    "next_step": "Next step",
+}
+
+
+def dashboard(
+    records: Sequence[Record],
+    health: Sequence[NodeHealth],
+    waiting: Mapping[str, str],
+    troubles: Sequence[str],
+    *,
+    failing: Sequence[str],
+    device: Backend,
+    facts: Sequence[str],
+) -> Dashboard:
+    gpus = sorted((gpu for node in health for gpu in node.gpus), key=lambda gpu: gpu.state.rank)
+    states = Counter(gpu.state for gpu in gpus)
+    # Testing nothing is a pass only when nothing needs a test.
+    is_quiet = bool(gpus) and not (states[State.UNHEALTHY] or states[State.UNKNOWN])
+    verdicts = [record.verdict for record in records] or [Verdict.PASS if is_quiet else Verdict.SKIPPED]
+    besides = ((Verdict.ERROR, troubles), (Verdict.SKIPPED, waiting), (Verdict.WARN, failing))
+    verdict = worst([*verdicts, *(verdict for verdict, causes in besides if causes)])
+    found = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
+    sentence = f"{count(len(gpus), noun_for(device))} watched{f': {found}' if found else ''}. "
+    sentence += sections.tally_sentence(records).replace(":", " tested:", 1) if records else "No test ran."
+    if failing:
+        named = ", ".join(failing[:5]) + (", ..." if failing[5:] else "")
+        sentence += f" A test failure stands on {count(len(failing), 'node')}: {named}."
+    word = verdict.value if records or troubles else _IDLE_WORDS.get(verdict, verdict.value)
+    tiles = [tile(states[state], state.value, look) for state, look in _STATE_VERDICTS.items()]
+    tests = [row for record in records for row in result_rows(record)]
+    held = [{"node": node, "reason": reason} for node, reason in waiting.items()]
+    rows = [row | {"finding": "; ".join(row["findings"])} for row in health_rows(gpus)]
+    blocks: list[Block] = [
+        summary("Automatic tests", word, verdict, sentence, device=device, facts=facts, notices=troubles, tiles=tiles),
+        heading("Tests"),
+        Table("tests", tests, RESULT_COLUMNS, _TEST_HEADINGS, stacks=True, when_empty="No test ran."),
+        heading("Waiting for a test"),
+        Table("waiting", held, tuple(_WAITING_HEADINGS), _WAITING_HEADINGS, stacks=True, when_empty="Nothing."),
+        heading("Health"),
+        Table("health", rows, (*HEALTH_COLUMNS, "finding"), _HEALTH_HEADINGS, stacks=True),
+    ]
+    if any(result.actions for record in records for result in record.gpus):
+        blocks += [heading("Values and limits"), *figures.rates(records), sections.values(records)]
+    return Dashboard(verdict, sentence, Panel(*blocks))

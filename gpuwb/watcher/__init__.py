@@ -1,0 +1,1 @@
+"""Automatic tests of GPUs that turn unhealthy."""

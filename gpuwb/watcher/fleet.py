@@ -1,0 +1,276 @@
+"""Watching a cluster. Incidents are remembered in an annotation on each node."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuwb.campaign.execution.base import Execution
+from gpuwb.campaign.execution.controller import CampaignController
+from gpuwb.campaign.execution.garbage_collection import sweep, sweep_labels
+from gpuwb.campaign.planning.plan import Limits, PlanData
+from gpuwb.campaign.planning.planner import Request, plan_nodes
+from gpuwb.campaign.planning.stored import find_plan, offer_plan
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import NODES, PODS, ApiError
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.informer import Informer
+from gpuwb.cluster.client.objects import Node, Pod
+from gpuwb.cluster.jobs.job import PodSettings
+from gpuwb.cluster.nodes.inventory import GpuNode, describe
+from gpuwb.cluster.nodes.node_labels import Patch, change_node, foreign_running_labels, status_of
+from gpuwb.cluster.nodes.queries import check_selector, find_tenants
+from gpuwb.cluster.nodes.tenants import Tenants, is_test
+from gpuwb.cluster.results.events import announce_config_error
+from gpuwb.cluster.results.journal import write_entry
+from gpuwb.config.choices import Choice, case_resolver
+from gpuwb.errors import ClusterError, GpuwbError
+from gpuwb.health.fleet import FleetReader
+from gpuwb.health.rules.findings import NodeHealth
+from gpuwb.history.store import History
+from gpuwb.history.sync import prune, sync
+from gpuwb.lifecycle.listeners import listeners_for
+from gpuwb.model.names import digest
+from gpuwb.model.nodes.incidents import Incidents
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import Dialect
+from gpuwb.model.results.journal import Entry
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.watcher.best_effort import BestEffortHistory
+from gpuwb.watcher.loop import Ready, Watcher, explain
+from gpuwb.watcher.reach import approach
+from gpuwb.watcher.settings import WatchSettings
+from gpuwb.watcher.symptoms import UNNAMED
+
+# Well within the hour for which Kubernetes keeps an Event.
+_SYNC_EVERY_S = 600
+_SYNC_RETRY_S = 30
+# Pruning reads the whole history, to be sure of it.
+_PRUNE_EVERY_S = 6 * 3600
+# Between a watcher's claim and its storing the plan.
+_CLAIM_PATIENCE_S = 20
+_NEW_FOR = timedelta(days=1)
+_WELCOMES = 5
+# An exporter and a device plugin each look every 30 s, so for a while they disagree.
+_EXPORTER_LAG = timedelta(seconds=60)
+
+
+class FleetWatcher(Watcher):
+    def __init__(
+        self, cluster: Cluster, history: History, settings: WatchSettings, pods: PodSettings, *, prunes: bool
+    ) -> None:
+        super().__init__(settings, settings.device or (Backend.SIM if cluster.is_sandbox else Backend.CUDA))
+        if settings.new_nodes:
+            case_resolver(self.device)(Choice(recipe=settings.new_nodes).cases("")[0])
+        check_selector(cluster.api, settings.selector)
+        self._cluster, self._pod_settings, self._prunes = cluster, pods, prunes
+        self._history = BestEffortHistory(history)
+        self._reader = FleetReader(cluster.api, settings.sources)
+        self._lock = threading.Lock()
+        self._live_nodes: dict[str, Node] = {}
+        self._live_pods: dict[str, Pod] = {}
+        # As of this poll.
+        self._nodes: dict[str, GpuNode] = {}
+        self._tenants = Tenants()
+        self._amd_runners: set[str] = set()
+        self._synced = self._pruned = -math.inf
+        self._informers = (
+            Informer(cluster.api, NODES.path(), Node, self._on_node, {"labelSelector": settings.selector}),
+            # Finished pods too: one of them may hold a failed pre-start check.
+            Informer(cluster.api, PODS.path(), Pod, self._on_pod),
+        )
+        try:
+            for mirror in self._informers:
+                mirror.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def storage_trouble(self) -> str | None:
+        trouble = self._history.trouble
+        return trouble and f"{trouble} Tests go on, and their records wait in the cluster."
+
+    def close(self) -> None:
+        for mirror in self._informers:
+            mirror.stop()
+        super().close()
+
+    def _on_node(self, node: Node, deleted: bool) -> None:
+        with self._lock:
+            self._live_nodes[node.metadata.name] = node
+            if deleted:
+                del self._live_nodes[node.metadata.name]
+
+    def _on_pod(self, pod: Pod, deleted: bool) -> None:
+        with self._lock:
+            self._live_pods[pod.metadata.uid] = pod
+            if deleted:
+                del self._live_pods[pod.metadata.uid]
+
+    def _now(self) -> datetime:
+        # The server's clock, which two watchers share, is good only to seconds. Ours is finer, when it agrees.
+        ours, theirs = super()._now(), self._cluster.api.now()
+        return ours if abs(ours - theirs) < timedelta(seconds=10) else theirs
+
+    def _read_health(self) -> list[NodeHealth]:
+        self._tidy()
+        with self._lock:
+            nodes, pods = list(self._live_nodes.values()), list(self._live_pods.values())
+        if trouble := next((mirror.trouble for mirror in self._informers if mirror.trouble), None):
+            raise trouble
+        self._nodes = {node.name: node for node in filter(None, map(describe, nodes))}
+        self._tenants = Tenants(pods)
+        self._amd_runners = {pod.spec.node_name for pod in pods if _is_amd_runner(pod)}
+        return self._reader.read([self._nodes[name] for name in sorted(self._nodes)], pods)
+
+    def _tidy(self) -> None:
+        """What cannot be cleared or stored must not blind the watcher."""
+        for what, chore in (("clear old tests", self._sweep), ("sync or prune", self._sync_if_due)):
+            try:
+                chore()
+            except Exception as error:
+                if isinstance(error, ClusterError) and not isinstance(error, ApiError):
+                    # With no server to ask, there is no health to read either.
+                    raise
+                self._warn(f"cannot {what}: {explain(error)}")
+
+    def _sweep(self) -> None:
+        with self._lock:
+            nodes = list(self._live_nodes.values())
+        sweep(self._cluster)
+        sweep_labels(self._cluster, nodes)
+
+    def _sync_if_due(self) -> None:
+        if time.monotonic() - self._synced < (_SYNC_RETRY_S if self._history.trouble else _SYNC_EVERY_S):
+            return
+        self._synced, self._history.trouble = time.monotonic(), None
+        sync(self._cluster, self._history)
+        if self._prunes and not self._history.trouble and self._synced - self._pruned > _PRUNE_EVERY_S:
+            self._pruned = self._synced
+            prune(self._cluster, self._history.strict)
+
+    def _failing(self) -> list[str]:
+        return sorted(name for name, node in self._nodes.items() if node.labels.get(keys.VERDICT) == Verdict.FAIL)
+
+    def _remembered(self, node: str) -> Incidents:
+        return self._incidents_of(self._nodes[node].source)
+
+    def _remember(self, node: str, change: Callable[[Incidents], Incidents]) -> Incidents:
+        after: Incidents = {}
+
+        def patch(current: Node) -> Patch | None:
+            nonlocal after
+            before = self._incidents_of(current)
+            after = change(before)
+            note = msgspec.json.encode(after).decode() if after else None
+            return None if after == before else {"metadata": {"annotations": {keys.INCIDENTS: note}}}
+
+        change_node(self._cluster.api, node, patch)
+        return after
+
+    def _incidents_of(self, node: Node) -> Incidents:
+        where = f"the annotation {keys.INCIDENTS} of node {node.metadata.name}"
+        return self._readable(node.metadata.annotations.get(keys.INCIDENTS, "{}"), where)
+
+    def _prepare(self, health: NodeHealth, due: Incidents, choice: Choice) -> Ready | str:
+        # Reading the fleet's health takes a while, and what is allocatable may have changed since.
+        node = describe(self._live_nodes.get(health.node, Node())) or self._nodes[health.node]
+        if list(due) == [UNNAMED] and not health.troubles and self._now() - due[UNNAMED].since < _EXPORTER_LAG:
+            return "no source says which GPU was withdrawn; its exporter may yet"
+        if node.name in self._amd_runners or foreign_running_labels(node.source):
+            return "left alone: AMD's own test runner is running on the node"
+        way = approach(node, health, due, self._tenants.holders(node.name))
+        if isinstance(way, str):
+            return way
+        if way.allocatable is not None and self._has_new_tenant(node.name):
+            return "a tenant has come since the node's health was read, and may hold the GPU"
+        # A sick node has often been cordoned, and that is no reason to leave it untested.
+        request = replace(
+            self._request(choice),
+            nodes=(node.name,),
+            targets=way.targets,
+            allocatable=way.allocatable,
+            whole=way.allocatable is None,
+        )
+        plan = plan_nodes(self._cluster, request, [node.source], self._tenants)
+        (step,) = plan.steps
+        if obstacle := (step.skip and f"{step.skip.reason}. {step.skip.next_step}") or step.waits_for:
+            return "; ".join(filter(None, (way.note, obstacle)))
+        return Ready(replace(plan, warnings=(*plan.warnings, *filter(None, [way.note]))), way.slots)
+
+    def _has_new_tenant(self, node: str) -> bool:
+        """It may have been given a GPU just before that was withdrawn. The server is asked, since a watch may lag."""
+        known = {pod.metadata.uid for pod in self._tenants.holders(node)}
+        holders = find_tenants(self._cluster.api, node).holders(node)
+        return any(pod.metadata.uid not in known and not is_test(pod) for pod in holders)
+
+    def _welcome(self, health: NodeHealth) -> Execution | None:
+        source = self._nodes[health.node].source
+        age = self._now() - (source.metadata.creation_timestamp or self._now())
+        if not self.settings.new_nodes or age > _NEW_FOR or status_of(source).tested:
+            return None
+        names = (f"new-{digest(source.metadata.uid)}-{attempt}" for attempt in range(_WELCOMES))
+        campaign = next((name for name in names if not self._history.has_finished(name)), None)
+        if campaign is None:
+            return None
+        request = replace(self._request(Choice(recipe=self.settings.new_nodes)), campaign=campaign)
+        plan = plan_nodes(self._cluster, request, [source], self._tenants)
+        # Until its driver is up, or while it is busy, the node is simply looked at again at the next poll.
+        return None if plan.steps[0].skip or plan.steps[0].waits_for else self._execution(campaign, plan)
+
+    def _request(self, choice: Choice) -> Request:
+        settings = self.settings
+        return Request(
+            campaign="",
+            choice=choice,
+            device=self.device,
+            dialect=settings.dialect,
+            tolerate=settings.tolerate,
+            limits=Limits(max_quarantined=settings.max_quarantined),
+        )
+
+    def _execution(self, campaign: str, plan: PlanData | None) -> Execution | None:
+        plan = offer_plan(self._cluster, plan) if plan else self._stored_plan(campaign)
+        if plan is None:
+            return None
+        return CampaignController(
+            self._cluster, plan, self._history, self._pod_settings, listeners_for(self._cluster, plan)
+        )
+
+    def _stored_plan(self, campaign: str) -> PlanData | None:
+        """Another watcher may have claimed the incident a moment ago, and be about to store it."""
+        deadline = time.monotonic() + _CLAIM_PATIENCE_S
+        try:
+            while (plan := find_plan(self._cluster, campaign)) is None and time.monotonic() < deadline:
+                time.sleep(0.5)
+        except ClusterError:
+            raise
+        except GpuwbError as error:
+            self._warn(f"a test is given up, to be begun again: {error}")
+            return None
+        return plan
+
+    def _write_entry(self, entry: Entry) -> None:
+        write_entry(self._cluster, entry)
+
+    def _announce_config_error(self, message: str) -> None:
+        is_amd = bool(self._nodes) and all(node.vendor == "amd" for node in self._nodes.values())
+        dialect = self.settings.dialect or (Dialect.AMD if is_amd else Dialect.GPUWB)
+        try:
+            announce_config_error(self._cluster, message, dialect)
+        except ClusterError as error:
+            self._warn(f"cannot write the Event of the broken configuration: {error}")
+
+
+def _is_amd_runner(pod: Pod) -> bool:
+    labels = pod.metadata.labels
+    is_runner = labels.get("app.kubernetes.io/name") == "test-runner" or (
+        "-test-runner-" in pod.metadata.name
+        and ("daemonset-name" in labels or pod.metadata.namespace == keys.AMD_NAMESPACE)
+    )
+    return is_runner and pod.status.phase == "Running"

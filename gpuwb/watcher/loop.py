@@ -1,0 +1,332 @@
+"""The watcher's loop. What it remembers lives outside the process, so any number may run, stop and start."""
+
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from gpuwb.campaign.execution.base import Execution
+from gpuwb.campaign.planning.plan import PlanData
+from gpuwb.cluster.client.api import ApiError
+from gpuwb.config.choices import Choice, case_resolver
+from gpuwb.errors import ClusterError, GpuwbError
+from gpuwb.health.rules.findings import NodeHealth
+from gpuwb.model.names import digest
+from gpuwb.model.nodes.incidents import Incident, Incidents, advance, claim, decode_incidents, settle, suspect_nodes
+from gpuwb.model.results.cases import Backend, Trigger
+from gpuwb.model.results.journal import Entry, Happening
+from gpuwb.watcher.settings import WatchSettings
+from gpuwb.watcher.symptoms import UNNAMED, sick_and_well
+
+_log = logging.getLogger(__name__)
+
+# More than this share of a fleet at once, within these bounds, is taken for the source's fault.
+_SUSPECT_SHARE, _LEAST_SUSPECT, _MOST_SUSPECT = 0.25, 2, 20
+NO_ROOM = "other tests take all the places"
+WHOLE_POLL = ""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A test that can start now, and the incidents that it is for."""
+
+    plan: PlanData
+    slots: Sequence[str]
+
+
+@dataclass
+class Poll:
+    """What one poll saw and did."""
+
+    health: list[NodeHealth] = field(default_factory=list)
+    # By node, why a GPU that needs a test is not being tested.
+    waiting: dict[str, str] = field(default_factory=dict)
+    held_back: set[str] = field(default_factory=set)
+    # Of one node, or of the WHOLE_POLL.
+    troubles: dict[str, str] = field(default_factory=dict)
+    incidents: dict[str, Incidents] = field(default_factory=dict)
+    # Nodes with an open test failure, which no health source knows of.
+    failing: list[str] = field(default_factory=list)
+
+    @property
+    def has_health(self) -> bool:
+        return WHOLE_POLL not in self.troubles
+
+    @property
+    def has_queue(self) -> bool:
+        return NO_ROOM in self.waiting.values()
+
+
+class Watcher(ABC):
+    def __init__(self, settings: WatchSettings, device: Backend) -> None:
+        self.settings, self.device = settings, device
+        self.running: dict[str, Execution] = {}
+        # By node, why its test can no longer be followed.
+        self.lost: dict[str, str] = {}
+        self.config_error: str | None = None
+        self.verdicts: Counter[str] = Counter()
+        self._choice = self._read_choice()
+        # Those of this poll, and of the one before.
+        self._warnings: set[str] = set()
+        self._old_warnings: set[str] = set()
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self.settings.max_nodes
+
+    @property
+    def storage_trouble(self) -> str | None:
+        """Why something that should be on this machine's disk is not."""
+        return None
+
+    def poll(self) -> Poll:
+        """Read health, and start the tests that are due. One node's trouble keeps no other from its test."""
+        poll = Poll()
+        self._old_warnings, self._warnings = self._warnings, set()
+        with _noting(poll.troubles, WHOLE_POLL):
+            self._reload()
+            poll.health = self._read_health()
+            poll.failing = self._failing()
+        if not poll.has_health:
+            return poll
+        self.lost = {health.node: self.lost[health.node] for health in poll.health if health.node in self.lost}
+        for health in poll.health:
+            with _noting(poll.troubles, health.node):
+                self._notice(poll, health)
+        share = min(max(int(len(poll.health) * _SUSPECT_SHARE), _LEAST_SUSPECT), _MOST_SUSPECT)
+        poll.held_back = suspect_nodes(poll.incidents, self.settings.max_unhealthy or share)
+        for health in poll.health:
+            with _noting(poll.troubles, health.node):
+                self._attend(poll, health)
+        return poll
+
+    def collect(self) -> list[Execution]:
+        """The tests that have ended since the last call."""
+        ended = []
+        for node, execution in list(self.running.items()):
+            if not execution.join(0):
+                continue
+            del self.running[node]
+            try:
+                self._settle(node, execution)
+            except Exception as error:
+                # Its incident is still claimed, so the next poll takes the test up again.
+                self.lost[node] = f"lost track of its test: {explain(error)}"
+                self._warn(f"{node}: {self.lost[node]}")
+            else:
+                ended.append(execution)
+                self.verdicts.update(record.verdict.value for record in execution.records())
+        return ended
+
+    def close(self) -> None:
+        """Stop watching. Tests in a cluster go on, and the next watcher takes them up."""
+        for execution in self.running.values():
+            execution.abandon()
+        for execution in self.running.values():
+            execution.join(30)
+
+    @abstractmethod
+    def _read_health(self) -> list[NodeHealth]: ...
+
+    @abstractmethod
+    def _remembered(self, node: str) -> Incidents:
+        """As it was before this poll read the node's health."""
+
+    @abstractmethod
+    def _remember(self, node: str, change: Callable[[Incidents], Incidents]) -> Incidents:
+        """Apply `change` atomically, and return what is remembered afterwards."""
+
+    @abstractmethod
+    def _prepare(self, health: NodeHealth, due: Incidents, choice: Choice) -> Ready | str:
+        """The test for these incidents, or why it must wait."""
+
+    @abstractmethod
+    def _execution(self, campaign: str, plan: PlanData | None) -> Execution | None:
+        """To carry out a claimed campaign, whose plan is given if we made it. None if there is nothing left of it."""
+
+    @abstractmethod
+    def _write_entry(self, entry: Entry) -> None: ...
+
+    @abstractmethod
+    def _announce_config_error(self, message: str) -> None: ...
+
+    def _welcome(self, health: NodeHealth) -> Execution | None:
+        """The test of a node that has just joined, if one is due."""
+        return None
+
+    def _failing(self) -> list[str]:
+        return []
+
+    def _now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def _read_choice(self) -> Choice:
+        settings = self.settings
+        config = settings.read_config() if settings.read_config else None
+        choice = Choice(recipe=settings.recipe, timeout_s=settings.timeout_s, config=config, trigger=Trigger.AUTO)
+        resolve = case_resolver(self.device)
+        for node in ("", *(config.locations if config else ())):
+            for case in choice.cases(node):
+                resolve(case)
+        return choice
+
+    def _warn(self, text: str) -> None:
+        """Once, for as long as it is repeated at every poll."""
+        if text not in self._warnings and text not in self._old_warnings:
+            _log.warning("%s", text)
+        self._warnings.add(text)
+
+    def _readable(self, text: str | bytes, where: str) -> Incidents:
+        incidents, damage = decode_incidents(text)
+        if damage:
+            self._warn(f"{where} is damaged, so an unhealthy GPU may be tested once more: {damage}")
+        return incidents
+
+    def _reload(self) -> None:
+        try:
+            self._choice, self.config_error = self._read_choice(), None
+        except Exception as error:
+            if isinstance(error, ClusterError) and not (isinstance(error, ApiError) and error.is_final):
+                # The server is away, which says nothing of the config.
+                raise
+            was, self.config_error = self.config_error, explain(error)
+            self._warn(f"the last good configuration is kept: {self.config_error}")
+            if self.config_error != was:
+                self._announce_config_error(self.config_error)
+
+    def _notice(self, poll: Poll, health: NodeHealth) -> None:
+        (sick, well), now = sick_and_well(health), self._now()
+        known = self._remembered(health.node)
+        before: Incidents = {}
+
+        def change(incidents: Incidents) -> Incidents:
+            nonlocal before
+            before = incidents
+            # When the exporter falls silent, a withdrawal that it has already explained is no new fault.
+            named = sum(not item.closed for slot, item in incidents.items() if slot != UNNAMED)
+            is_explained = bool(health.troubles) and 0 < health.withdrawn <= named
+            # Where an incident has changed meanwhile, another watcher may have read the GPU later than we did.
+            current = {slot for slot in (*incidents, *sick) if incidents.get(slot) == known.get(slot)}
+            news = {slot: sick[slot] for slot in sick if slot in current and (slot != UNNAMED or not is_explained)}
+            recovered = current - sick.keys() if well is None else current & well
+            return advance(incidents, news, recovered, now, self.settings.cooldown)
+
+        # What was known may lag behind our own last write, so anything that looks unsettled is read afresh.
+        if not any(item.is_untested or item.is_testing for item in known.values()) and change(known) == known:
+            poll.incidents[health.node] = known
+            return
+        before = {}
+        after = poll.incidents[health.node] = self._remember(health.node, change)
+        for slot in before.keys() | after.keys():
+            old, new = before.get(slot), after.get(slot)
+            if new and not new.closed and (old is None or old.since != new.since):
+                self._write_entry(_entry(Happening.UNHEALTHY, health.node, new, now))
+            elif old and not old.closed and (new is None or new.closed):
+                self._write_entry(_entry(Happening.RECOVERED, health.node, old, now))
+
+    def _attend(self, poll: Poll, health: NodeHealth) -> None:
+        node, incidents = health.node, poll.incidents.get(health.node, {})
+        if node in self.running:
+            pass
+        elif claimed := _claimed(incidents):
+            self._start(node, claimed, None)
+        elif any(item.is_untested for item in incidents.values()):
+            ready = self._next_test(health, incidents, poll.held_back)
+            if isinstance(ready, str):
+                poll.waiting[node] = ready
+                return
+            incidents = self._claim(node, incidents, ready)
+        elif self.has_room and not self.settings.turned_off and (execution := self._welcome(health)):
+            self._run(node, execution)
+        # Or the pass of one GPU would stand for its neighbour, which the test leaves out.
+        in_test = {slot for slot, item in incidents.items() if item.is_testing and not item.began_in_test}
+        left = {slot for slot, item in incidents.items() if item.is_untested} - (
+            in_test if node in self.running else set()
+        )
+        if left:
+            poll.waiting[node] = f"GPU {', '.join(sorted(left))} is left for a later poll"
+
+    def _next_test(self, health: NodeHealth, incidents: Incidents, held_back: set[str]) -> Ready | str:
+        """Or why a node's untested incidents must wait."""
+        (sick, _), now, cooldown = sick_and_well(health), self._now(), self.settings.cooldown
+        untested = {slot: item for slot, item in incidents.items() if item.is_untested}
+        shown = {slot: item for slot, item in untested.items() if slot in sick or item.symptom.outlasts}
+        due = {slot: item for slot, item in shown.items() if item.is_due(now, cooldown)}
+        if self.settings.turned_off:
+            return self.settings.turned_off
+        if health.node in held_back:
+            return f"held back: {len(held_back)} nodes turned unhealthy at once, which suggests a fault in the source"
+        if not shown:
+            return "the source that called it unhealthy has fallen silent"
+        if not due:
+            return f"cooling down until {min(item.earliest(cooldown) for item in shown.values()):%Y-%m-%d %H:%M:%S} UTC"
+        return self._prepare(health, due, self._choice) if self.has_room else NO_ROOM
+
+    def _claim(self, node: str, due: Incidents, ready: Ready) -> Incidents:
+        """Start the test, unless another watcher has come between. Returns what is remembered afterwards."""
+        # The same in every watcher that sees these incidents, so that they share one campaign.
+        marks = [(slot, due[slot].since.isoformat(), due[slot].attempts) for slot in sorted(ready.slots)]
+        campaign = f"auto-{min(due[slot].since for slot in ready.slots):%y%m%d}-{digest(f'{node} {marks}')}"
+
+        def change(incidents: Incidents) -> Incidents:
+            is_unchanged = all(incidents.get(slot) == due[slot] for slot in ready.slots)
+            return claim(incidents, ready.slots, campaign) if is_unchanged and not _claimed(incidents) else incidents
+
+        after = self._remember(node, change)
+        if _claimed(after) == campaign:
+            self._start(node, campaign, replace(ready.plan, campaign=campaign))
+        return after
+
+    def _start(self, node: str, campaign: str, plan: PlanData | None) -> None:
+        if execution := self._execution(campaign, plan):
+            self._run(node, execution)
+        else:
+            self._remember(node, lambda incidents: settle(incidents, campaign, (), self._now()))
+
+    def _run(self, node: str, execution: Execution) -> None:
+        self.lost.pop(node, None)
+        self.running[node] = execution
+        execution.start()
+
+    def _settle(self, node: str, execution: Execution) -> None:
+        if execution.error:
+            raise execution.error
+        campaign, records = execution.plan.campaign, execution.records()
+        ended = max(record.finished for record in records)
+        self._remember(node, lambda incidents: settle(incidents, campaign, records, min(ended, self._now())))
+
+
+def explain(error: Exception) -> str:
+    """For a loop that outlives every error, our own bugs too."""
+    _log.debug("the watcher goes on after an error", exc_info=error)
+    return str(error) if isinstance(error, GpuwbError) else f"unexpected {error!r}"
+
+
+@contextlib.contextmanager
+def _noting(troubles: dict[str, str], node: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        troubles[node] = explain(error)
+
+
+def _claimed(incidents: Incidents) -> str | None:
+    return next((item.campaign for item in incidents.values() if item.is_testing), None)
+
+
+def _entry(happening: Happening, node: str, incident: Incident, now: datetime) -> Entry:
+    gpu = incident.symptom.gpu
+    return Entry(
+        id=digest(f"{happening} {node} {gpu} {incident.since.isoformat()}", 20),
+        time=now,
+        happening=happening,
+        node=node,
+        uuid=gpu.uuid,
+        gpu=gpu.index,
+        why=incident.symptom.why if happening is Happening.UNHEALTHY else "",
+    )

@@ -1,0 +1,66 @@
+"""How to get at a node's sick GPUs, given who holds what and which the device plugin has withdrawn."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuwb.cluster.client.objects import Pod
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.health.rules.findings import NodeHealth, State
+from gpuwb.model.gpus.selection import Target
+from gpuwb.model.nodes.incidents import Incidents
+from gpuwb.watcher.symptoms import UNNAMED, slot_of, target_of
+
+_RETURNS = {
+    "nvidia": "It stays withdrawn until the node's device plugin is restarted; restart its exporter too.",
+    "amd": "It returns to service when the exporter calls it healthy: a GPU reset or a reboot clears its error counts.",
+}
+_STAYS = "It is still in service. Its exporter repeats an old error until it is restarted."
+
+
+class Approach(Struct, frozen=True, kw_only=True):
+    slots: tuple[str, ...]
+    # Empty when no source says which GPU it is, and the whole node is tested.
+    targets: tuple[Target, ...] = ()
+    # Set when the GPUs are reached without a request: how much was allocatable when that was safe.
+    allocatable: int | None = None
+    note: str | None = None
+
+
+def approach(node: GpuNode, health: NodeHealth, due: Incidents, holders: Sequence[Pod]) -> Approach | str:
+    """Or why the test must wait. With no `allocatable` in the answer, it needs the whole node idle."""
+    now = {slot_of(gpu.gpu): gpu for gpu in health.gpus}
+    named = {slot: item for slot, item in due.items() if slot != UNNAMED}
+    if not named:
+        note = "no source says which GPU was withdrawn, so the node's other GPUs are tested once it is idle"
+        return Approach(slots=tuple(due), note=note)
+    held = {slot: now[slot].workload for slot in named if slot in now and now[slot].workload}
+    free = [slot for slot in named if slot not in held]
+    if not free:
+        return "; ".join(f"GPU {slot} waits for {', '.join(pods)} to let it go" for slot, pods in held.items())
+
+    def targets(slots: Sequence[str], after_pass: str) -> tuple[Target, ...]:
+        return tuple(target_of(named[slot].symptom, after_pass) for slot in slots)
+
+    withdrawn = [slot for slot in free if slot in now and now[slot].state is State.UNHEALTHY]
+    is_nameable = node.vendor == "amd" or all(named[slot].symptom.gpu.uuid for slot in withdrawn)
+    is_unheld = not holders or all(now[slot].workload_known for slot in withdrawn)
+    if withdrawn and is_nameable and is_unheld and _are_all_suspects_withdrawn(node, health):
+        allocatable = sum(node.allocatable.values())
+        return Approach(
+            slots=tuple(withdrawn), targets=targets(withdrawn, _RETURNS[node.vendor]), allocatable=allocatable
+        )
+    # A slice's UUID does not name its card, so a divided node is tested whole.
+    return Approach(slots=tuple(free), targets=() if node.is_divided else targets(free, _STAYS))
+
+
+def _are_all_suspects_withdrawn(node: GpuNode, health: NodeHealth) -> bool:
+    """The Node says only how many are withdrawn. That settles which, if it accounts for every GPU that could be."""
+    suspects = [
+        gpu
+        for gpu in health.gpus
+        if slot_of(gpu.gpu) != UNNAMED and (gpu.state is State.UNHEALTHY or any(item.xid for item in gpu.findings))
+    ]
+    missing = sum(node.capacity.values()) - sum(node.allocatable.values())
+    is_restarting = not any(node.allocatable.values()) and len(suspects) < (node.gpus or 0)
+    return node.sharing == "none" and not is_restarting and missing >= len(suspects)

@@ -1,0 +1,35 @@
+"""What a watcher is told."""
+
+from collections.abc import Callable
+from datetime import timedelta
+
+from msgspec import Struct
+
+from gpuwb.config.amd import Config
+from gpuwb.health.fleet import Sources
+from gpuwb.model.nodes.taints import Taint
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import Dialect
+
+
+class WatchSettings(Struct, frozen=True, kw_only=True):
+    selector: str | None = None
+    # Called at each poll, so that an edit applies to the next test.
+    read_config: Callable[[], Config] | None = None
+    recipe: str | None = None
+    timeout_s: int | None = None
+    device: Backend | None = None
+    dialect: Dialect | None = None
+    tolerate: tuple[Taint, ...] = ()
+    sources: Sources = Sources()
+    cooldown: timedelta = timedelta(minutes=30)
+    # Tests at once.
+    max_nodes: int = 10
+    # With more nodes than this turning unhealthy at once, the watcher holds back. None follows from the fleet's size.
+    max_unhealthy: int | None = None
+    # The most nodes that may be in quarantine for the watcher to add one; 0 for never.
+    max_quarantined: int = 0
+    # The recipe for each node that has never been tested and joined within the last day.
+    new_nodes: str | None = None
+    # Why no test may start, if none may.
+    turned_off: str | None = None

@@ -1,0 +1,1 @@
+"""Checking an installation, and removing it."""

@@ -1,0 +1,245 @@
+"""Whether a cluster is set up for tests. It changes nothing."""
+
+import functools
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpuwb.cluster.client import keys
+from gpuwb.cluster.client.api import NAMESPACES, PODS, ApiError, Resource
+from gpuwb.cluster.client.objects import Named, Pod
+from gpuwb.cluster.install.resources import manifests, path_of
+from gpuwb.cluster.install.rights import granted_by, lacking, user_name
+from gpuwb.cluster.install.workloads import WORKLOAD
+from gpuwb.cluster.jobs.job import TESTS
+from gpuwb.cluster.nodes.exporters import Exporter, exporters_among
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.cluster.nodes.queries import gpu_nodes
+from gpuwb.cluster.nodes.tenants import UNFINISHED
+from gpuwb.config.settings import load_settings
+from gpuwb.errors import ClusterError, UsageError
+from gpuwb.health.fleet import FleetReader, Sources
+from gpuwb.model.gpus.flavours import PLACEHOLDER
+from gpuwb.model.nodes.taints import ALWAYS_TOLERATED, Taint, in_the_way, parse_taint
+from gpuwb.model.results.checkups import Checkup, some_of
+from gpuwb.workbench.options.connection import Connection
+
+_LEAST_VERSION = (1, 30)
+_ENFORCE = "pod-security.kubernetes.io/enforce"
+_SOURCES = "https://raw.githubusercontent.com"
+_PLUGINS = {
+    "nvidia": "NVIDIA/k8s-device-plugin/v0.17.0/deployments/static/nvidia-device-plugin.yml",
+    "amd": "ROCm/k8s-device-plugin/master/k8s-ds-amdgpu-dp.yaml",
+}
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+_LIMIT_RANGES = Resource("v1", "limitranges")
+_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "rolebindings")
+
+
+class ClusterCheckup:
+    def __init__(self, site: Connection, tolerate: Sequence[str]) -> None:
+        self._connection, self._cluster, self._api = site, site.cluster, site.cluster.api
+        self._namespace = site.cluster.namespace
+        self._tolerations = [*ALWAYS_TOLERATED, *map(parse_taint, tolerate or load_settings().tolerate)]
+        self._sources = Sources(**load_settings().defaults_for(Sources))
+        context = self._cluster.context
+        # A fix must not land on whichever cluster is current.
+        self._there = "" if context == "in-cluster" else f" --context {shlex.quote(context)}"
+        self._install = f"gpuwb install{self._there} -n {self._namespace}"
+
+    def run(self) -> Iterator[Checkup]:
+        try:
+            yield self._reachable()
+        except ClusterError as error:
+            yield Checkup("reachable", "fail", str(error), f"kubectl{self._there} cluster-info")
+            return
+        checks = {
+            "rights": self._rights,
+            "installed": self._installed,
+            "Pod Security": self._pod_security,
+            "limits": self._limits,
+            "image": self._image,
+            "device plugin": self._device_plugin,
+            "exporters": self._exporters,
+            "taints": self._taints,
+        }
+        for name, check in checks.items():
+            try:
+                yield from check()
+            except ClusterError as error:
+                yield Checkup(name, "unknown", f"not checked: {error}", f"kubectl{self._there} auth can-i --list")
+
+    @functools.cached_property
+    def _nodes(self) -> list[GpuNode]:
+        return list(gpu_nodes(self._api))
+
+    def _reachable(self) -> Checkup:
+        version = self._api.get("/version", dict)["gitVersion"]
+        found = f"context {self._cluster.context} runs Kubernetes {version}"
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
+            return Checkup("reachable", "fail", f"{found}, and gpuwb needs 1.30", "kubeadm upgrade plan")
+        return Checkup("reachable", "ok", found)
+
+    def _rights(self) -> Iterator[Checkup]:
+        roles = (item for item in manifests(self._namespace) if item["metadata"]["name"] == "gpuwb-operator")
+        if missing := lacking(self._api, (right for role in roles for right in granted_by(role))):
+            user = user_name(self._api)
+            binding = f"{shlex.quote(f'gpuwb-operator-{user}')} {shlex.quote(f'--user={user}')}"
+            fix = (
+                f"kubectl{self._there} create clusterrolebinding {binding} --clusterrole=gpuwb-operator && "
+                f"kubectl{self._there} create rolebinding {binding} --role=gpuwb-operator -n {self._namespace}"
+            )
+            yield Checkup("rights", "fail", f"{user} may not {some_of(missing)}; an administrator can mend that", fix)
+        else:
+            yield Checkup("rights", "ok", "you have every right of gpuwb-operator")
+
+    def _installed(self) -> Iterator[Checkup]:
+        wrong, hidden = [], []
+        for manifest in manifests(self._namespace):
+            name = f"{manifest['kind']} {manifest['metadata']['name']}"
+            try:
+                found = self._api.find(path_of(manifest), dict)
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                hidden.append(name)
+                continue
+            if found is None or not set(granted_by(manifest)) <= set(granted_by(found)):
+                wrong.append(name)
+        if wrong:
+            yield Checkup("installed", "fail", f"missing or out of date: {some_of(wrong, 3)}", self._install)
+        elif hidden:
+            yield Checkup("installed", "unknown", f"you may not read {some_of(hidden, 3)}", self._install)
+        else:
+            yield Checkup("installed", "ok", f"every object is there, in namespace {self._namespace}")
+
+    def _pod_security(self) -> Iterator[Checkup]:
+        found = self._api.find(NAMESPACES.path(name=self._namespace), Named)
+        level = found.metadata.labels.get(_ENFORCE) if found else None
+        amd = [node.name for node in self._nodes if node.vendor == "amd"]
+        mps = [node.name for node in self._nodes if node.needs_host_ipc]
+        privileged = amd + [node.name for node in self._nodes if node.is_on_gke]
+        fix = f"kubectl{self._there} label --overwrite namespace {self._namespace} {_ENFORCE}=privileged"
+        if level == "restricted" and amd:
+            yield Checkup("Pod Security", "fail", f"restricted refuses the tests of {some_of(amd)}, run as root", fix)
+        elif level in ("restricted", "baseline") and mps:
+            yield Checkup("Pod Security", "fail", f"{level} refuses the tests of {some_of(mps)}, with hostIPC", fix)
+        elif level in ("restricted", "baseline") and privileged:
+            finding = f"{level} refuses the pods that reach a withdrawn GPU on {some_of(privileged)}"
+            yield Checkup("Pod Security", "warn", finding, fix)
+        else:
+            yield Checkup("Pod Security", "ok", f"the namespace enforces {level or 'no level of its own'}")
+
+    def _limits(self) -> Iterator[Checkup]:
+        """A test asks for no processor or memory, so a LimitRange's defaults become its caps."""
+        for item in self._api.items(self._cluster.path(_LIMIT_RANGES), dict):
+            defaults = {name for rule in item["spec"].get("limits") or () for name in rule.get("default", ())}
+            if capped := sorted(defaults & {"cpu", "memory"}):
+                name = item["metadata"]["name"]
+                finding = f"the LimitRange {name} caps each test's {' and '.join(capped)}, which can starve its workers"
+                yield Checkup(
+                    "limits", "warn", finding, f"kubectl{self._there} -n {self._namespace} delete limitrange {name}"
+                )
+
+    def _image(self) -> Iterator[Checkup]:
+        try:
+            pods = self._connection.pod_settings()
+        except UsageError:
+            image = "REGISTRY/gpuwb-node:" + ("rocm" if self._vendors() == {"amd"} else "cuda12")
+            fix = f"docker build --target {image.rpartition(':')[2]} -t {image} . && docker push {image}"
+            yield Checkup("image", "fail", "none is set for the tests' pods", f"{fix} && export GPUWB_IMAGE={image}")
+            return
+        tests = self._api.items(self._cluster.path(PODS), Pod, {"labelSelector": TESTS})
+        waits = (status.state.waiting for pod in tests for status in pod.status.all_container_statuses)
+        found = []
+        if stuck := next((wait for wait in waits if wait and wait.reason in _PULL_FAILURES), None):
+            fix = f"docker push {shlex.quote(pods.image)}"
+            found.append(Checkup("image", "fail", f"a test cannot pull its image: {stuck.message}", fix))
+        for name in pods.pull_secrets:
+            if self._api.find(self._cluster.path(Resource("v1", "secrets"), name), Named) is None:
+                fix = f"kubectl{self._there} -n {self._namespace} create secret docker-registry {shlex.quote(name)}"
+                fix += ' --from-file=.dockerconfigjson="$HOME/.docker/config.json"'
+                found.append(Checkup("image", "fail", f"the pull secret {name} does not exist", fix))
+        if len(self._vendors()) > 1 and PLACEHOLDER not in pods.image and not self._cluster.is_sandbox:
+            fix = f"export GPUWB_IMAGE='REGISTRY/gpuwb-node:{PLACEHOLDER}'"
+            found.append(Checkup("image", "warn", f"{pods.image} cannot serve both NVIDIA's and AMD's GPUs", fix))
+        yield from found or [Checkup("image", "ok", f"{pods.image} is set; only a test shows that nodes can pull it")]
+
+    def _vendors(self) -> set[str]:
+        return {node.vendor for node in self._nodes}
+
+    def _device_plugin(self) -> Iterator[Checkup]:
+        if not self._nodes:
+            finding = "no node shows a GPU: the pool is at zero, or there is no device plugin"
+            yield Checkup("device plugin", "fail", finding, self._plugin_fix("nvidia"))
+        for vendor in sorted(self._vendors()):
+            nodes = [node for node in self._nodes if node.vendor == vendor]
+            serving = [node for node in nodes if node.capacity]
+            if serving:
+                count = sum(sum(node.capacity.values()) for node in serving)
+                yield Checkup("device plugin", "ok", f"{len(serving)} {vendor} nodes advertise {count} GPUs")
+            else:
+                # GKE runs its own plugin, which waits for the driver.
+                fix = self._pods_on(nodes[0]) if nodes[0].is_on_gke else self._plugin_fix(vendor)
+                yield Checkup("device plugin", "fail", f"no {vendor} node advertises a GPU", fix)
+        unusable = defaultdict(list)
+        for node in self._nodes:
+            if why := (node.unusable if node.ready else "it is not Ready"):
+                unusable[why].append(node)
+        for why, nodes in unusable.items():
+            names = some_of([node.name for node in nodes])
+            yield Checkup("GPU nodes", "warn", f"{names}: {why}", self._pods_on(nodes[0]))
+
+    def _plugin_fix(self, vendor: str) -> str:
+        return f"kubectl{self._there} apply -f {_SOURCES}/{_PLUGINS[vendor]}"
+
+    def _pods_on(self, node: GpuNode) -> str:
+        return f"kubectl{self._there} get pods -A --field-selector spec.nodeName={node.name}"
+
+    def _exporters(self) -> Iterator[Checkup]:
+        pods = self._api.items(PODS.path(), Pod, {"fieldSelector": UNFINISHED})
+        health = FleetReader(self._api, self._sources).read(self._nodes, pods)
+        found = exporters_among(pods, self._sources.exporter_selector)
+        silent = [node for node in health if node.troubles]
+        if silent:
+            first = silent[0]
+            fix = self._exporter_fix(next(node for node in self._nodes if node.name == first.node), found)
+            names = some_of([node.node for node in silent])
+            yield Checkup("exporters", "warn", f"the health of {names} is unknown: {first.troubles[0]}", fix)
+        elif health:
+            yield Checkup("exporters", "ok", f"the health of all {len(health)} GPU nodes can be read")
+        is_inside = any(pod.metadata.namespace == self._namespace and WORKLOAD in pod.metadata.labels for pod in pods)
+        if is_inside and not self._sources.prometheus:
+            for place in sorted({exporter.namespace for exporter in found.values()}):
+                if self._api.find(_BINDINGS.path(place, f"{keys.EXPORTERS_ROLE}.{self._namespace}"), Named) is None:
+                    finding = f"{keys.WATCHER_ACCOUNT} may not read the exporters in {place}"
+                    yield Checkup("exporters", "warn", finding, f"{self._install} --exporter-namespace {place}")
+
+    def _exporter_fix(self, node: GpuNode, found: dict[str, Exporter]) -> str:
+        kubectl = f"kubectl{self._there}"
+        if self._sources.prometheus:
+            return f"gpuwb health{self._there} --node {node.name}"
+        if exporter := found.get(node.name):
+            return f"{kubectl} -n {exporter.namespace} logs {exporter.pod}"
+        if any(other.name in found for other in self._nodes if other.vendor == node.vendor):
+            return self._pods_on(node)
+        if node.vendor == "nvidia":
+            return f"{kubectl} apply -f {_SOURCES}/NVIDIA/dcgm-exporter/master/dcgm-exporter.yaml"
+        kubectl += f" -n {keys.AMD_NAMESPACE}"
+        enable = shlex.quote('{"spec":{"metricsExporter":{"enable":true}}}')
+        return f"{kubectl} patch $({kubectl} get deviceconfigs -o name) --type merge -p {enable}"
+
+    def _taints(self) -> Iterator[Checkup]:
+        blocked: dict[Taint, list[str]] = defaultdict(list)
+        for node in self._nodes:
+            for taint in in_the_way(node.source.spec.taints, self._tolerations):
+                # These say that a node is cordoned or unwell, which is no matter of set-up.
+                if not taint.key.startswith("node.kubernetes.io/"):
+                    blocked[Taint(taint.key, taint.value, taint.effect)].append(node.name)
+        tolerate = ",".join(map(str, [*self._tolerations[len(ALWAYS_TOLERATED) :], *blocked]))
+        for taint, names in blocked.items():
+            fix = f"export GPUWB_TOLERATE={shlex.quote(tolerate)}"
+            yield Checkup("taints", "warn", f"{taint} keeps tests off {some_of(names)}", fix)
+        if not blocked:
+            yield Checkup("taints", "ok", "tests tolerate every GPU node's taints")

@@ -1,0 +1,1 @@
+"""Plans, campaigns, results and watches, as the library hands them out."""

@@ -1,0 +1,116 @@
+"""What a campaign's result and an analysis share: each is a page, a set of tables and a set of figures."""
+
+import io
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from gpuwb.errors import GpuwbError, UsageError, suggestion
+from gpuwb.files.fields import build
+from gpuwb.files.writing import replace_file
+from gpuwb.model.results.rows import write_csv, write_json
+from gpuwb.model.results.verdicts import Verdict
+from gpuwb.views.html.blocks import Chart, Panel
+from gpuwb.views.html.page import write_page
+from gpuwb.views.html.tables import Table
+from gpuwb.views.html.text import Dashboard, Summary
+from gpuwb.workbench.options.frames import frame, rows_of
+
+FailOn = Literal["fail", "timeout", "error", "interrupted", "skipped", "warn", "never"]
+
+
+class CampaignFailedError(GpuwbError):
+    """Raised only on request, by `raise_for`, so that papermill can exit non-zero."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, which would suggest a bug.
+        return [f"{type(self).__name__}: {self}"]
+
+
+def is_as_bad_as(verdict: Verdict, fail_on: str) -> bool:
+    level = build(FailOn, fail_on, "fail_on")  # type: ignore[arg-type,var-annotated]
+    return level != "never" and (verdict.is_failure or verdict.rank <= Verdict(level).rank)
+
+
+class Document(ABC):
+    @abstractmethod
+    def show(self) -> Panel:
+        """The whole report, to be displayed in a notebook."""
+
+    def report(self, path: str | Path) -> Path:
+        """Write the whole report as one HTML file that opens offline."""
+        return write_page(Path(path), "gpuwb report", [block.as_html() for block in self.show().blocks])
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Every table of the report by its name, with all its rows and columns."""
+        return {name: frame(table.rows, table.columns) for name, table in self._tables().items()}
+
+    def figures(self) -> list[Any]:
+        """Every figure of the report, as a plotly Figure to restyle or reuse."""
+        from plotly.graph_objects import Figure
+
+        return [Figure(block.figure) for block in self.show().blocks if isinstance(block, Chart)]
+
+    def export(self, folder: str | Path) -> list[Path]:
+        """Write every table as NAME.csv and NAME.json."""
+        folder, written = Path(folder).expanduser(), []
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, table in self.tables().items():
+                rows = rows_of(table)
+                for suffix, write in (("csv", write_csv), ("json", write_json)):
+                    write(rows, list(table.columns), text := io.StringIO())
+                    written.append(folder / f"{name}.{suffix}")
+                    replace_file(written[-1], text.getvalue())
+        except OSError as error:
+            raise UsageError(f"cannot write the tables to {folder}: {error.strerror}") from error
+        return written
+
+    def _tables(self) -> dict[str, Table]:
+        return {block.name: block for block in self.show().blocks if isinstance(block, Table)}
+
+
+class Analysis(Document):
+    """What the history says on one question. It displays itself in a notebook."""
+
+    def __init__(self, dashboard: Dashboard, main_table: str) -> None:
+        self._dashboard, self._main_table = dashboard, main_table
+
+    @property
+    def verdict(self) -> str:
+        """`fail` for a finding, `skipped` where too little is known to say, else `warn` or `pass`."""
+        return self._dashboard.verdict.value
+
+    @property
+    def exit_status(self) -> int:
+        return self._dashboard.verdict.exit_status
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What limits the answer, such as results that were left out."""
+        top = self.show().blocks[0]
+        return tuple(top.notices) if isinstance(top, Summary) else ()
+
+    def table(self, name: str | None = None) -> pd.DataFrame:
+        """One of `tables()`; by default the main one."""
+        tables = self._tables()
+        if (table := tables.get(name or self._main_table)) is None:
+            hint = suggestion(str(name), tables) or f" There are {', '.join(tables)}."
+            raise UsageError(f"there is no table {name!r}.{hint}")
+        return frame(table.rows, table.columns)
+
+    def show(self) -> Panel:
+        return self._dashboard.panel
+
+    def raise_for(self, fail_on: str = "skipped") -> None:
+        """Raise CampaignFailedError if the verdict is `fail_on` or worse."""
+        if is_as_bad_as(self._dashboard.verdict, fail_on):
+            raise CampaignFailedError(repr(self))
+
+    def __repr__(self) -> str:
+        return self._dashboard.sentence
+
+    def _ipython_display_(self) -> None:
+        self.show()._ipython_display_()

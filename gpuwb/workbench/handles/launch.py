@@ -1,0 +1,84 @@
+"""A plan at its site: checking it, starting it, and reading what came of it. `Plan` is its public face."""
+
+import logging
+from dataclasses import dataclass
+
+from gpuwb.archive.publishing import check_destination
+from gpuwb.campaign.execution.base import Execution, Replay, complete_records
+from gpuwb.campaign.execution.controller import CampaignController
+from gpuwb.campaign.execution.local import LocalExecution
+from gpuwb.campaign.planning.plan import PlanData
+from gpuwb.campaign.planning.planner import refuse_partial_start
+from gpuwb.campaign.planning.stored import find_plan, has_traces, store_plan, unpack_plan
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.errors import UsageError
+from gpuwb.history.store import History
+from gpuwb.lifecycle.listeners import listeners_for
+from gpuwb.workbench.handles.results import Result
+from gpuwb.workbench.options.connection import Connection
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Launch:
+    site: Connection
+    data: PlanData
+    is_stored: bool = False
+    is_finished: bool = False
+
+    def check(self) -> None:
+        """Raise whatever would keep the campaign from starting."""
+        check_destination()
+        if self.is_finished:
+            return
+        cluster, campaign = self.site.remote, self.data.campaign
+        if cluster:
+            cluster.require_installed()
+            self.site.pod_settings()
+        history = self.site.history()
+        history.check()
+        if self.is_stored:
+            return
+        # Runs are named after their campaign, so an old one's records would be taken for this one's.
+        is_in_cluster = cluster and has_traces(cluster, campaign)
+        if is_in_cluster or history.plan(campaign) or history.records(self.data.all_runs()):
+            raise UsageError(f"there has been a campaign {campaign} already: choose another name")
+
+    def prepare(self, *, detach: bool = False, to_cancel: bool = False) -> Execution:
+        """Store the plan, and give the execution that is yet to be started."""
+        if detach:
+            refuse_partial_start(self.data)
+        if not to_cancel:
+            self.check()
+        history, cluster = self.site.history(), self.site.remote
+        if self.is_finished:
+            return Replay(self.data, history)
+        for warning in self.data.warnings:
+            _log.warning("%s", warning)
+        if cluster and not self.is_stored:
+            store_plan(cluster, self.data)
+        self.is_stored = True
+        if cluster is None:
+            return LocalExecution(self.data, history)
+        settings = None if to_cancel else self.site.pod_settings()
+        return CampaignController(
+            cluster, self.data, history, settings, listeners_for(cluster, self.data), detach=detach
+        )
+
+    def outcome(self, broke_because: str | None) -> Result:
+        """From the history alone, for a campaign that another process has carried out."""
+        history, campaign = self.site.history(), self.data.campaign
+        # A local run's plan never changes and it has no Events, so its result needs nothing but its record.
+        packed = history.plan(campaign) if self.site.remote else None
+        data = unpack_plan(packed, campaign) if packed else self.data
+        reason = f"the campaign broke off: {broke_because or 'its notebook left no record'}"
+        records = complete_records(data, history.records(data.all_runs()), reason, broke=True)
+        return Result(data, records, history.events(campaign) if self.site.remote else [])
+
+
+def known_plan(cluster: Cluster | None, history: History, campaign: str) -> PlanData | None:
+    """A history holds the plans of the campaigns that it saw end, and the cluster the others until they are pruned."""
+    if packed := history.plan(campaign):
+        return unpack_plan(packed, campaign)
+    return find_plan(cluster, campaign) if cluster else None

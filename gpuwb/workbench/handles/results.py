@@ -1,0 +1,125 @@
+"""A finished campaign."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from gpuwb.campaign.planning.plan import PlanData
+from gpuwb.errors import UsageError, suggestion
+from gpuwb.model.results.events import TestEvent
+from gpuwb.model.results.records import Record
+from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, RESULT_COLUMNS, measurement_rows, result_rows
+from gpuwb.model.results.verdicts import Verdict, worst
+from gpuwb.views.html.blocks import Block, Panel
+from gpuwb.views.html.text import caption, heading
+from gpuwb.views.pages import figures, hardware, sections
+from gpuwb.workbench.handles.documents import CampaignFailedError, Document, is_as_bad_as
+from gpuwb.workbench.options.frames import frame
+
+_MOST_DETAILED_RUNS = 3
+
+
+class Result(Document):
+    """Displays itself in a notebook. Each `show_` method gives one part of the report."""
+
+    def __init__(
+        self,
+        plan: PlanData,
+        records: Sequence[Record],
+        events: Sequence[TestEvent],
+        *,
+        dry_run: bool = False,
+        broke: str | None = None,
+    ) -> None:
+        self._plan, self._records, self._dry_run, self._broke = plan, records, dry_run, broke
+        nodes = {step.node for step in plan.steps}
+        self._events = [event for event in events if event.node in nodes]
+
+    @property
+    def campaign(self) -> str:
+        return self._plan.campaign
+
+    @property
+    def verdict(self) -> str:
+        """The worst of all its GPUs'. A campaign that tested nothing is `skipped`."""
+        return worst(record.verdict for record in self._records).value
+
+    @property
+    def exit_status(self) -> int:
+        """0 for pass and warn, 1 for fail and timeout, 3 for anything left untested."""
+        return 0 if self._dry_run else self._deciding().exit_status
+
+    def table(self) -> pd.DataFrame:
+        """A row for each GPU of each run."""
+        return frame((row for record in self._records for row in result_rows(record)), RESULT_COLUMNS)
+
+    def measurements(self) -> pd.DataFrame:
+        """A row for each value of each action, beside its limit."""
+        return frame((row for record in self._records for row in measurement_rows(record)), MEASUREMENT_COLUMNS)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return super().tables() | {"measurements": self.measurements()}
+
+    def show_verdict(self) -> Panel:
+        return Panel(*sections.verdict(self._plan, self._records, dry_run=self._dry_run, broke=self._broke))
+
+    def show_grid(self) -> Panel:
+        return figures.grid(self._records)
+
+    def show_values(self) -> Panel:
+        if not any(result.actions for record in self._records for result in record.gpus):
+            return Panel()
+        return self._titled("Values and limits", *figures.rates(self._records), sections.values(self._records))
+
+    def show_nodes(self, *nodes: str) -> Panel:
+        """GPU by action, the peer matrix and the sensors over time. By default, of the worst few nodes."""
+        known = {record.node for record in self._records}
+        if unknown := next((node for node in nodes if node not in known), None):
+            raise UsageError(f"campaign {self.campaign} has no node {unknown!r}.{suggestion(unknown, known)}")
+        tested = [record for record in self._records if any(result.actions for result in record.gpus)]
+        if nodes:
+            chosen, notes = [record for record in tested if record.node in nodes], []
+        else:
+            troubled = [record for record in tested if record.verdict is not Verdict.PASS]
+            chosen = sorted(troubled, key=lambda record: record.verdict.rank)[:_MOST_DETAILED_RUNS] or tested[:1]
+            note = f"{len(chosen)} of {len(tested):,} runs, the worst first. Result.show_nodes(NAME) draws any other."
+            notes = [caption(note)] if len(chosen) < len(tested) else []
+        blocks = [block for record in chosen for block in figures.node(record)]
+        return self._titled("Node by node", *notes, *blocks) if blocks else Panel()
+
+    def show_gpus(self) -> Panel:
+        if not self._records:
+            return Panel()
+        settings = hardware.setting_rows(self._records)
+        first = self._titled("Hardware and drivers", hardware.table(settings)).blocks if settings else ()
+        return Panel(*first, *self._titled("All GPUs", sections.results(self._records)).blocks)
+
+    def show_events(self) -> Panel:
+        return (
+            self._titled("Events", sections.events(self._events)) if self._plan.context and self._records else Panel()
+        )
+
+    def show(self) -> Panel:
+        parts = (self.show_verdict, self.show_grid, self.show_values, self.show_nodes, self.show_gpus, self.show_events)
+        return Panel(*(block for part in parts for block in part().blocks), sections.plan(self._plan))
+
+    def raise_for(self, fail_on: str = "skipped") -> None:
+        """Raise CampaignFailedError if the verdict is `fail_on` or worse. With "never", only if the campaign broke."""
+        is_bad = is_as_bad_as(self._deciding(), fail_on)
+        if self._broke:
+            raise CampaignFailedError(f"campaign {self.campaign} broke off: {self._broke}")
+        if is_bad and not self._dry_run:
+            raise CampaignFailedError(repr(self))
+
+    def __repr__(self) -> str:
+        return f"Campaign {self.campaign}: {self.verdict}. {sections.campaign_sentence(self._records)}"
+
+    def _repr_html_(self) -> str:
+        return "".join(block.as_html() for block in self.show_verdict().blocks)
+
+    def _titled(self, title: str, *blocks: Block) -> Panel:
+        return Panel(heading(title, simulated=self._records[0].simulated), *blocks)
+
+    def _deciding(self) -> Verdict:
+        verdicts = (row.verdict for record in self._records for row in record.gpus)
+        return worst(item for item in verdicts if item is not Verdict.SKIPPED or not self._plan.allow_skipped)

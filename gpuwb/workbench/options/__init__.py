@@ -1,0 +1,1 @@
+"""What a workbench is told, and the tables that it gives."""

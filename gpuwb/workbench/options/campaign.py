@@ -1,0 +1,166 @@
+"""The options of a campaign. The library, the notebook and the command line all name them alike."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pandas as pd
+from msgspec import Meta, Struct
+
+from gpuwb.campaign.planning.plan import Limits
+from gpuwb.campaign.planning.planner import Request
+from gpuwb.cluster.client.api import Api
+from gpuwb.cluster.client.objects import Node
+from gpuwb.cluster.nodes.queries import choose_nodes
+from gpuwb.config.amd import Config, read_config
+from gpuwb.config.choices import Choice
+from gpuwb.errors import UsageError
+from gpuwb.files.fields import build, split_names
+from gpuwb.files.reading import unwrap
+from gpuwb.model.names import check_short_name, new_campaign_id
+from gpuwb.model.nodes.taints import parse_taint
+from gpuwb.model.results.cases import Backend
+from gpuwb.model.results.events import Dialect
+from gpuwb.workbench.options.connection import Connection
+
+T = TypeVar("T", bound=Struct)
+Nodes = str | Iterable[str] | pd.DataFrame
+QuarantineCap = Annotated[int, Meta(ge=1)]
+QUARANTINE_CAP = 3
+
+_LIVE_CONFIG = re.compile(r"(?:configmaps?|cm)/(.+)", re.IGNORECASE)
+_DURATION = re.compile(r"(?:(\d+(?:\.\d+)?)h)?(?:(\d+(?:\.\d+)?)m)?(?:(\d+(?:\.\d+)?)s?)?")
+# With the node's part, a Job's name must fit in 63 characters.
+_CAMPAIGN_NAME_LENGTH = 28
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    recipe: str | None = None
+    nodes: tuple[str, ...] | None = None
+    selector: str | None = None
+    pool: str | None = None
+    gpus: tuple[str, ...] | None = None
+    iterations: int | None = None
+    stop_on_failure: bool | None = None
+    timeout: int | None = None
+    config: str | None = None
+    device: Backend | None = None
+    dialect: Dialect | None = None
+    tolerate: tuple[str, ...] = ()
+    wait: float = 0
+    expect_gpus: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    allow_skipped: bool = False
+    max_nodes: int = Limits().max_nodes
+    max_per_group: int | None = None
+    group_by: str | None = None
+    gpu_hours: float | None = None
+    deadline: str | None = None
+    max_failures: int | None = None
+    quarantine: bool = False
+    max_quarantined: QuarantineCap = QUARANTINE_CAP
+    campaign: str | None = None
+
+    def request(self, read_live_config: Callable[[str], Config]) -> Request:
+        choice = Choice(
+            recipe=self.recipe or None,
+            iterations=self.iterations,
+            stop_on_failure=self.stop_on_failure,
+            timeout_s=self.timeout,
+            device_ids=None if self.gpus is None else split_names(self.gpus),
+            config=load_config(self.config, read_live_config) if self.config else None,
+        )
+        limits = Limits(
+            wait_s=self.wait,
+            max_nodes=self.max_nodes,
+            max_per_group=self.max_per_group,
+            group_by=self.group_by,
+            gpu_hours=self.gpu_hours,
+            deadline=_deadline(self.deadline) if self.deadline else None,
+            max_failures=self.max_failures,
+            max_quarantined=self.max_quarantined if self.quarantine else 0,
+        )
+        return Request(
+            campaign=check_short_name("campaign name", self.campaign or new_campaign_id(), _CAMPAIGN_NAME_LENGTH),
+            choice=choice,
+            nodes=node_names(self.nodes),
+            selector=self.selector or None,
+            pool=self.pool,
+            device=self.device,
+            dialect=self.dialect,
+            tolerate=tuple(map(parse_taint, split_names(self.tolerate))),
+            expect_gpus=self.expect_gpus,
+            allow_skipped=self.allow_skipped,
+            limits=limits,
+        )
+
+
+def parse_options(kind: type[T], given: Mapping[str, Any], site: Connection) -> T:
+    chosen = {
+        name: _plain(value) for name, value in given.items() if value is not None or name not in kind.__struct_fields__
+    }
+    return build(kind, site.defaults_for(kind) | chosen, "options")
+
+
+def node_names(nodes: Nodes | None) -> tuple[str, ...]:
+    """Empty only for None. A filter that matched nothing must not come to mean the whole fleet."""
+    if nodes is None:
+        return ()
+    texts = (unwrap(text.removeprefix("\ufeff")) for text in build(tuple[str, ...], _plain(nodes), "nodes"))
+    # No node can have the name of kubectl's heading, or of YAML's dash.
+    names = [name for name in split_names(texts) if name not in ("NAME", "-")]
+    if not names:
+        raise UsageError("the list of nodes is empty")
+    # As `kubectl get nodes -o name` prints them.
+    return tuple(dict.fromkeys(name.removeprefix("node/") or name for name in names))
+
+
+def chosen_nodes(api: Api, nodes: Nodes | None, selector: str | None) -> list[Node]:
+    """For a change, which never applies to the whole fleet by default."""
+    if nodes is None and not selector:
+        raise UsageError("name the nodes, or give a selector")
+    names = None if nodes is None else _plain(nodes)
+    return [] if names == [] else choose_nodes(api, node_names(names), selector)
+
+
+def load_config(source: str | Path, read_live_config: Callable[[str], Config]) -> Config:
+    name = live_config_name(source)
+    return read_live_config(name) if name else read_config(source)
+
+
+def live_config_name(source: str | Path) -> str | None:
+    """What follows the slash in configmap/NAME or configmap/NAMESPACE/NAME, unless a file has that path."""
+    live = _LIVE_CONFIG.fullmatch(str(source))
+    return live[1] if live and not Path(source).exists() else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        if "node" not in value.columns:
+            raise UsageError("a DataFrame of nodes needs the column `node`")
+        value = value["node"]
+    if isinstance(value, Path | datetime):
+        return str(value)
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}"
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict) else value
+
+
+def _deadline(text: str) -> datetime:
+    now = datetime.now(UTC)
+    try:
+        if duration := _DURATION.fullmatch(text.strip().lower()):
+            hours, minutes, seconds = (float(part or 0) for part in duration.groups())
+            deadline = now + timedelta(hours=hours, minutes=minutes, seconds=seconds)
+        else:
+            deadline = datetime.fromisoformat(text.strip()).astimezone(UTC)
+    except (ValueError, OverflowError) as error:
+        raise UsageError(
+            f"the deadline {text!r} is neither a duration (90m, 2h30m, 600) nor a time (2030-01-31T06:00Z)"
+        ) from error
+    if deadline <= now:
+        raise UsageError(f"the deadline {text} has passed")
+    return deadline

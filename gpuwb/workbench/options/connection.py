@@ -1,0 +1,87 @@
+"""Where a workbench acts: on a cluster, or on this machine."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.jobs.job import PodSettings
+from gpuwb.config.amd import Config
+from gpuwb.config.settings import load_settings
+from gpuwb.errors import ClusterError, UsageError
+from gpuwb.history.store import LOCAL, History
+from gpuwb.history.sync import history_of, last_history_of, sync
+
+_log = logging.getLogger(__name__)
+
+_SANDBOX_IMAGE = "gpuwb-node:sandbox"
+
+
+class Synced(NamedTuple):
+    history: History
+    # Why it is not up to date, if it is not.
+    trouble: str | None = None
+    # The names of the records that could not be read.
+    passed_over: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Connection:
+    # None for this machine.
+    remote: Cluster | None = None
+    image: str | None = None
+    pull_secrets: tuple[str, ...] = ()
+    runtime_class: str | None = None
+
+    @property
+    def cluster(self) -> Cluster:
+        if self.remote is None:
+            raise UsageError("that needs a cluster, and this workbench is local: use gpuwb.connect()")
+        return self.remote
+
+    def history(self) -> History:
+        return history_of(self.remote) if self.remote else History(LOCAL)
+
+    def synced_history(self, namespaces: Sequence[str] = ()) -> History:
+        """Up to date if the cluster answers; otherwise as it was last seen, with a warning."""
+        return self.sync(namespaces).history
+
+    def sync(self, namespaces: Sequence[str] = ()) -> Synced:
+        if self.remote is None:
+            history = self.history()
+            history.take_in_unsaved()
+            return Synced(history)
+        try:
+            history = self.history()
+            return Synced(history, passed_over=sync(self.remote, history, namespaces))
+        except ClusterError as error:
+            stored = last_history_of(self.remote)
+            if stored is None or not stored.path.exists():
+                raise
+            _log.warning("%s. This is the history as of its last sync.", error)
+            return Synced(stored, str(error))
+
+    def read_live_config(self, reference: str) -> Config:
+        return self.cluster.read_config(reference)
+
+    def defaults_for(self, kind: type[Struct]) -> dict[str, Any]:
+        """The settings among these options. They all concern a cluster."""
+        return load_settings().defaults_for(kind) if self.remote else {}
+
+    def pod_settings(self) -> PodSettings:
+        settings = load_settings()
+        image = self.image or settings.image or (_SANDBOX_IMAGE if self.cluster.is_sandbox else None)
+        if image is None:
+            raise UsageError(
+                "no image is set for the tests' pods. In gpuwb's checkout, run "
+                "`docker build --target cuda12 -t REGISTRY/gpuwb-node:cuda12 .` (or the target rocm, for AMD) and "
+                "`docker push REGISTRY/gpuwb-node:cuda12`, then give that name as --image or GPUWB_IMAGE."
+            )
+        return PodSettings(
+            image=image,
+            pull_secrets=self.pull_secrets or settings.pull_secrets,
+            runtime_class=self.runtime_class or settings.runtime_class,
+        )

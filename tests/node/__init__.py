@@ -1,1 +1,0 @@
-"""Tests of the node side: devices, actions, judging and the runner."""

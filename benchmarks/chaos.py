@@ -65,7 +65,7 @@ def chaos_round(sandbox: Sandbox, rng: random.Random, name: str, victims: list[s
             if _kill(victim, sandbox, client, name, played, rng):
                 played.kills.append(victim)
         if client.wait(timeout=240) not in (0, -signal.SIGKILL):
-            played.violations.append("the client broke off")
+            played.violations.append("the client stopped unexpectedly")
     workbench = gpuwb.connect()
     table = workbench.attach(name).wait(timeout=240).table()
     played.verdicts = list(table["verdict"])

@@ -31,7 +31,7 @@ _MOST_TIME_SLOWED = 10
 
 @dataclass(frozen=True)
 class Group:
-    """One rate of like GPUs."""
+    """One rate of same-model GPUs."""
 
     rates: Sequence[Rate]
     median: float
@@ -173,7 +173,7 @@ def _row(placing: Placing, runs: Sequence[Reading]) -> Row:
 def _finding(name: str, rate: Rate, group: Group) -> str:
     parts = []
     if group.is_behind(rate):
-        parts.append(f"{group.shortfall(rate):.0%} below the median of {len(group.rates):,} like GPUs")
+        parts.append(f"{group.shortfall(rate):.0%} below the median of {len(group.rates):,} same-model GPUs")
     if rate.floor is not None and _is_below_floor(rate):
         parts.append(f"below the fixed floor of {amount(rate.floor, rate.unit)}")
     return f"{name} ran at {amount(rate.value, rate.unit)}, {' and '.join(parts) or 'throttled'}"

@@ -25,7 +25,6 @@ from gpuwb.workbench.options.watch import WatchOptions
 
 _OPTIONS: dict[str, type[Struct]] = {"manual_campaign": Options, "auto_campaign": WatchOptions}
 _WORDS = {"True": True, "False": False, "None": None}
-_VERDICT = re.compile(r'data-verdict="(\w+)"')
 
 
 class Outcome(NamedTuple):
@@ -40,7 +39,7 @@ class Notebook:
         self.is_ours = name_or_path in ours
         self.path = ours.get(name_or_path) or Path(name_or_path).expanduser().absolute()
         if self.path.suffix != ".ipynb":
-            hint = suggestion(name_or_path, ours) or f" Ours are {', '.join(ours)}."
+            hint = suggestion(name_or_path, ours) or f" gpuwb's own are {', '.join(ours)}."
             raise UsageError(f"{name_or_path!r} is neither a notebook of gpuwb's nor a file ending in .ipynb.{hint}")
         try:
             self._document = json.loads(read_text(self.path, MAX_SAVED_BYTES))
@@ -118,12 +117,7 @@ class Notebook:
         # With no trouble, its status was 0: papermill's way to end a notebook early.
         if not raised or raised["ename"] == SystemExit.__name__:
             return Outcome(0, f"{self.path.name} ran to its end.", page)
-        # The exception ended in the kernel. Whether a GPU is to blame is read from what was shown before it.
-        shown = (output.get("data", {}).get("text/html", "") for output in _outputs(page))
-        verdicts = [found[1] for html in shown if (found := _VERDICT.search("".join(html)))]
-        is_failure = raised["evalue"].partition(": ")[2].startswith(("fail.", "timeout.")) or any(
-            verdict in (Verdict.FAIL, Verdict.TIMEOUT) for verdict in verdicts
-        )
+        is_failure = Verdict(_executed(page)["metadata"].get("gpuwb", {}).get("verdict", Verdict.ERROR)).is_failure
         return Outcome((Verdict.FAIL if is_failure else Verdict.ERROR).exit_status, raised["evalue"], page)
 
 
@@ -138,11 +132,12 @@ def _value(text: str, *, is_name: bool) -> Any:
     return value
 
 
-def _outputs(report: Path) -> list[dict[str, Any]]:
-    cells = json.loads(report.with_suffix(".ipynb").read_bytes())["cells"]
-    return [output for cell in cells for output in cell.get("outputs", ())]
+def _executed(report: Path) -> dict[str, Any]:
+    notebook: dict[str, Any] = json.loads(report.with_suffix(".ipynb").read_bytes())
+    return notebook
 
 
 def _raised(report: Path) -> dict[str, Any]:
     """The exception that ended the executed notebook; empty if none did."""
-    return next((output for output in reversed(_outputs(report)) if output["output_type"] == "error"), {})
+    outputs = [output for cell in _executed(report)["cells"] for output in cell.get("outputs", ())]
+    return next((output for output in reversed(outputs) if output["output_type"] == "error"), {})

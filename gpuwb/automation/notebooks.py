@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
+import msgspec
+
 from gpuwb.archive.publishing import publish_reports
 from gpuwb.automation.redaction import redacted
 from gpuwb.errors import GpuwbError
@@ -20,6 +22,7 @@ from gpuwb.files.reading import MAX_SAVED_BYTES, read_text
 from gpuwb.files.writing import replace_file
 from gpuwb.runner.engine.signals import on_stop_signals
 from gpuwb.workbench.handles.campaigns import STOP_FILE_VARIABLE
+from gpuwb.workbench.handles.documents import OUTCOME_FILE_VARIABLE, CampaignFailedError, Outcome
 
 # nbclient gives up if a cell's outputs come more than 4 s after its end, which a large table on a busy machine does.
 _OUTPUT_PATIENCE_S = 300
@@ -81,7 +84,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         connection_file=str(folder / "kernel.json"),
         client_class="jupyter_client.asynchronous.AsyncKernelClient",
     )
-    stop_file = folder / "stop"
+    stop_file, outcome_file = folder / "stop", folder / "outcome.json"
     executed = nbformat.v4.new_notebook()  # type: ignore[no-untyped-call]
     trouble: str | None = None
 
@@ -89,13 +92,15 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         # papermill fills in this copy, and does not return it when the kernel dies.
         nonlocal executed
         executed = notebook
+        # A notebook that was executed before has that run's.
+        executed.metadata.pop("gpuwb", None)
 
     def execute() -> None:
         nonlocal trouble
         closing.callback(ensure_event_loop().close)
         try:
             kernel.start_kernel(
-                env={**os.environ, STOP_FILE_VARIABLE: str(stop_file)},
+                env={**os.environ, STOP_FILE_VARIABLE: str(stop_file), OUTCOME_FILE_VARIABLE: str(outcome_file)},
                 stdout=sys.__stderr__,
                 # Or IPython would keep each cell, parameters and all, in the user's home folder.
                 extra_arguments=["--HistoryManager.hist_file=:memory:"],
@@ -115,7 +120,12 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
                 on_notebook_start=on_start,
             )
         except papermill.PapermillExecutionError as error:
-            if error.ename != "CampaignFailedError" or " broke off: " in error.evalue:
+            is_verdict = error.ename == CampaignFailedError.__name__
+            if is_verdict and outcome_file.exists():
+                outcome = msgspec.json.decode(outcome_file.read_bytes(), type=Outcome)
+                executed.metadata["gpuwb"] = {"verdict": outcome.verdict.value}
+                is_verdict = not outcome.has_crashed
+            if not is_verdict:
                 trouble = error.evalue if error.evalue and error.ename != "SystemExit" else _as_raised(error)
         except Exception as error:  # A dead kernel, above all. The report must still say so.
             trouble = f"the notebook's kernel failed: {error}"

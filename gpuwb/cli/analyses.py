@@ -31,7 +31,7 @@ def outliers(
         str | None, typer.Option(help="Only the GPUs of the pods that this label selector matches.")
     ] = None,
     pods_namespace: Annotated[str | None, typer.Option(help="Where those pods are. By default, anywhere.")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="List the sound GPUs too.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List the GPUs that are not slow too.")] = False,
     days: Days = 30,
     device: Whose = None,
     exit_code: ExitCode = False,

@@ -104,7 +104,7 @@ def attach(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Take up a campaign, from any machine. It starts the nodes still waiting, and writes the report."""
+    """Resume or follow a campaign, from any machine. It starts the nodes still waiting, and writes the report."""
     from gpuwb.workbench.facade import connection_of
     from gpuwb.workbench.handles.campaigns import stored_plan
 
@@ -142,7 +142,7 @@ def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> No
     for surprise in shown.surprises:
         say(f"Not as planted: {surprise}")
     if not shown.surprises:
-        say("It found every planted fault, and passed every sound GPU. All of them were simulated.")
+        say("It found every planted fault, and passed every healthy GPU. All of them were simulated.")
     for name, path in reversed(shown.reports.items()):
         say(f"{name}: {path}")
     raise typer.Exit(1 if shown.surprises else 0)

@@ -29,7 +29,7 @@ def watch(
     local: flags.Local = False,
     config: flags.Config = None,
     device_config: Annotated[str | None, typer.Option(help="An AMD DeviceConfig: a file, or its name.")] = None,
-    recipe: Annotated[str | None, typer.Option(help="The recipe, whatever the config says.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="The recipe to run, in place of the one in --config.")] = None,
     timeout: flags.Timeout = None,
     device: flags.Device = None,
     dialect: flags.Dialect = None,
@@ -41,7 +41,9 @@ def watch(
     ] = None,
     tolerate: flags.Tolerate = None,
     max_nodes: Annotated[int | None, typer.Option(help="Nodes to test at once: 10 by default.")] = None,
-    max_unhealthy: Annotated[int | None, typer.Option(help="Hold back if more nodes turn unhealthy at once.")] = None,
+    max_unhealthy: Annotated[
+        int | None, typer.Option(help="Start no test if more nodes turn unhealthy at once.")
+    ] = None,
     quarantine: flags.Quarantine = False,
     max_quarantined: flags.MaxQuarantined = None,
     new_nodes: Annotated[str | None, typer.Option(help="Test each node that joins with this recipe.")] = None,
@@ -111,6 +113,6 @@ def release(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Lift our quarantine of nodes, and close their open failures."""
+    """Lift gpuwb's quarantine of nodes, and close their failures."""
     nodes = [*(names or ()), *(node or ())] or None
     print_frame(workbench(context, namespace).release(nodes, reason, selector=selector, dry_run=dry_run), output)

@@ -66,7 +66,7 @@ def triage(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Say which of a node's GPUs is unwell, and what to do. It changes nothing."""
+    """Show which of a node's GPUs is faulty, and what to do. It changes nothing."""
     sources = _sources(prometheus, exporter_selector, exporter_port)
     found = workbench(context, namespace, local).triage(node, device=device or "cuda", **sources)
     if output is Format.TABLE:

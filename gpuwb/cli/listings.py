@@ -38,7 +38,7 @@ def gpus(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """List each card, with its verdict."""
+    """List each GPU, with its verdict."""
     table = workbench(context, namespace, local).gpus(selector, device=device or "cuda")
     print_frame(table, output, ("node", "gpu", "uuid", "model", "pci", "serial", "verdict", "last_tested", "simulated"))
 
@@ -51,7 +51,7 @@ def events(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Sync, then list the test Events, ours and AMD's."""
+    """List the test Events of gpuwb and of AMD's test runner."""
     table = gpuwb.read_events(source) if source else workbench(context, namespace).events(also or ())
     print_frame(table, output, [name for name in table.columns if name not in ("uuid", "source", "run")])
 
@@ -59,14 +59,14 @@ def events(
 @app.command()
 def history(
     node: flags.Nodes = None,
-    uuid: Annotated[str | None, typer.Option(help="Only this card, on whatever node it has been.")] = None,
+    uuid: Annotated[str | None, typer.Option(help="Only this GPU, on any node that it has been in.")] = None,
     campaign: Annotated[str | None, typer.Option(help="Only this campaign.")] = None,
     local: flags.Local = False,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Sync, then list a row for each GPU of each run."""
+    """List past results, with a row for each GPU of each run."""
     chosen = flags.reader(context, namespace, local)
     print_frame(chosen.history(node or None, uuid, campaign), output, ("time", "campaign", *RESULT_BRIEF))
 

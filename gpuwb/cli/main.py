@@ -6,9 +6,10 @@ import io
 import logging
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import gpuwb
 from gpuwb.cli import analyses, campaigns, check, deploy, guarding, health, lab, listings, manifest, sandbox, upkeep
@@ -21,7 +22,28 @@ _ANYWHERE = ("--context", "--namespace", "-n", "--output", "-o")
 # IRIs, which a notebook has none of, and papermill's S3 client, since it is only ever given local paths.
 _UNWANTED_MODULES = ("rfc3987_syntax", "papermill.s3")
 
+_COMMANDS_BY_TASK = {
+    "Try it out": ("demo", "sandbox", "lab"),
+    "Test GPUs": ("run", "attach", "cancel", "check", "recipes"),
+    "Find and handle faults": ("health", "triage", "watch", "quarantine", "release", "label"),
+    "Look at results": ("nodes", "gpus", "history", "events", "outliers", "compare", "report", "evidence"),
+    "Set up and maintain": (
+        *("install", "doctor", "config", "manifest", "pool"),
+        *("notebook", "cleanup", "prune", "uninstall"),
+    ),
+}
+
+
+class _ByTask(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            for task, names in _COMMANDS_BY_TASK.items():
+                with formatter.section(task):
+                    formatter.write_dl([(f"{name:10}", self.commands[name].get_short_help_str(90)) for name in names])
+
+
 app = typer.Typer(
+    cls=_ByTask,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

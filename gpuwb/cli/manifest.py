@@ -10,6 +10,7 @@ import typer
 import gpuwb
 from gpuwb.cli import flags
 from gpuwb.cli.printing import say
+from gpuwb.config.durations import duration_s
 from gpuwb.errors import GpuwbError, UsageError
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ Storage = Annotated[str, typer.Option(help="The size of the volume for history a
 StorageClass = Annotated[str | None, typer.Option(help="Its StorageClass. By default, the cluster's.")]
 ManifestFormat = Annotated[str, typer.Option("--output", "-o", callback=_known_format, help="yaml or json.")]
 
-_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MOST_DEADLINE_S = 10**7 * 86400
 # The Deployment sets these flags of `gpuwb watch` itself, or cannot have them.
 _NOT_FOR_A_DEPLOYMENT = ("once", "duration", "local", "listen", "report")
 _DEFAULT_RECIPE = "quick"
@@ -151,9 +152,8 @@ def schedule(
     from gpuwb.automation.carried_files import take_files
     from gpuwb.cluster.install.workloads import FILES, schedule_manifests
 
-    span = re.fullmatch(r"([1-9][0-9]{0,6})([smhd]?)", deadline)
-    if span is None:
-        raise UsageError(f"the deadline {deadline!r} is not a length of time, such as 90m or 4h")
+    if not 1 <= (deadline_s := duration_s(deadline) or 0) < _MOST_DEADLINE_S:
+        raise UsageError(f"the deadline {deadline!r} is not a length of time, such as 90m, 2h30m or 1d")
     chosen = Notebook(notebook)
     values = chosen.parameters(assignments or ())
     if here := next((key for key in ("context", "local", "campaign") if chosen.is_ours and values.get(key)), None):
@@ -170,7 +170,7 @@ def schedule(
         [notebook, *(f"--parameter={key}={text}" for key, text in texts.items())],
         cron=cron,
         time_zone=time_zone,
-        deadline_s=int(span[1]) * _UNITS_S[span[2]],
+        deadline_s=int(deadline_s),
     )
     _print_manifests(objects, output)
 

@@ -68,7 +68,7 @@ def fault(
     gpu: Gpu,
     kind: Annotated[str, typer.Argument(metavar="KIND", help="A fault, such as stuck-bit or hang; or none.")],
 ) -> None:
-    """Plant a fault in a GPU, or remove it. Tests that start afterwards meet it."""
+    """Plant a fault in a GPU, or remove it. It applies to tests that start afterwards."""
     from gpuwb.files.fields import build
     from gpuwb.model.gpus.simulated import Fault
     from gpuwb.sandbox.control import Sandbox

@@ -71,7 +71,7 @@ def label(
 def cleanup(
     context: flags.Context = None, namespace: flags.Namespace = None, output: flags.Output = Format.TABLE
 ) -> None:
-    """Clear what killed runners and clients left behind. Running tests are left alone."""
+    """Remove Jobs, Leases and labels that killed tests left. Running tests are left alone."""
     print_frame(workbench(context, namespace).cleanup(), output)
 
 
@@ -98,7 +98,7 @@ def doctor(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Check the set-up of a cluster or of this machine. It says how to mend it, and exits 3 if tests cannot run."""
+    """Check the set-up of a cluster or of this machine. It says how to fix it, and exits 3 if tests cannot run."""
     import gpuwb
     from gpuwb.cluster.client.credentials import NoClusterError
 
@@ -132,5 +132,5 @@ def uninstall(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Remove every object and mark of gpuwb's. The records are saved and the tests stopped first."""
+    """Remove gpuwb's objects, labels and taints from a cluster. The records are saved and the tests stopped first."""
     print_frame(workbench(context, namespace).uninstall(volumes=volumes, dry_run=dry_run), output)

@@ -70,7 +70,7 @@ class _Run:
             self._outcome.show(*self._result.show_verdict().blocks)
             parts.reveal(self._open, True)
         except Exception as error:
-            self._top.value = parts.paragraph(f"Campaign {self._campaign.id} broke off: {error}", "trouble")
+            self._top.value = parts.paragraph(f"Campaign {self._campaign.id} stopped unexpectedly: {error}", "trouble")
             self._live.children = [self._top]
             parts.reveal(self._live, True)
             raise

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from gpuwb.errors import GpuwbError, UsageError
 from gpuwb.files.reading import read_blocks
-from gpuwb.health.readers.dcgm_diag import is_diag_report, read_diag_report
 from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
-from gpuwb.health.readers.saved_page import is_page, read_saved_page
-from gpuwb.health.readers.smi import is_smi_report, read_smi_report
+from gpuwb.health.readers.registry import FILE_READERS
 from gpuwb.health.rules.findings import GpuHealth
 from gpuwb.health.rules.observations import Observation, merge
 
@@ -18,8 +16,7 @@ _log = logging.getLogger(__name__)
 
 # A report is anything but a kernel log. It is read whole, where a log is streamed.
 MAX_REPORT_BYTES = 64 << 20
-_REPORT_MARKS = ("<nvidia_smi_log", "the device handle", "dcgm", "gpu_health", "gpu_ecc")
-_KINDS = "an exporter's metrics page, a kernel log (`dmesg`), `nvidia-smi -q -x` or `dcgmi diag -r 2 -j`"
+_KINDS = f"{', '.join(reader.description for reader in FILE_READERS)} or a kernel log (`dmesg`)"
 # What people bring by mistake, and what to bring in its place.
 _NEAR_MISSES = {
     r"Link \d+: |NVLink": "the state of NVLinks. Bring the output of `nvidia-smi -q -x`, and `dmesg` for link errors",
@@ -90,14 +87,11 @@ class _Reports:
 
     def observations(self, place: str) -> list[Observation]:
         text = "".join(self._blocks) if self.size else ""
-        return [
-            *(read_diag_report(text, place) if is_diag_report(text) else ()),
-            *(read_smi_report(text) if is_smi_report(text) else ()),
-            *(read_saved_page(text) if is_page(text) else ()),
-        ]
+        return [seen for reader in FILE_READERS if reader.matches(text) for seen in reader.read(text, place)]
 
     def _begins_in(self, block: str) -> bool:
         # The lenient searches are too slow for every block of a long log.
         lowered = block.lower()
-        is_worth_a_look = not self._blocks or any(mark in lowered for mark in _REPORT_MARKS)
-        return is_worth_a_look and (is_diag_report(block) or is_smi_report(block) or is_page(block))
+        keywords = (keyword for reader in FILE_READERS for keyword in reader.keywords)
+        is_worth_a_look = not self._blocks or any(keyword in lowered for keyword in keywords)
+        return is_worth_a_look and any(reader.matches(block) for reader in FILE_READERS)

@@ -16,7 +16,7 @@ from gpuwb.model.results.verdicts import Verdict
 
 _TEST = "test"
 _MOST_EPISODES = 5
-_NO_RUN_STEP = "See `gpuwb history` for this node, and `gpuwb release` it once it is mended."
+_NO_RUN_STEP = "See `gpuwb history` for this node, and `gpuwb release` it once it is repaired."
 _TEST_WITHDRAWN = " No pod can request a withdrawn GPU: `gpuwb watch --once` tests it."
 
 
@@ -164,7 +164,7 @@ def _next_step(worst: GpuHealth, past: Past) -> str:
         return worst.next_step or "No source speaks for this node's GPUs, so test it."
     if _has_failed_again(worst, past):
         return (
-            f"{gpu_name(worst.gpu)}: It has failed more than once. Keep work off it, and if a reset lay between, have "
-            f"it replaced: `gpuwb evidence {worst.gpu.uuid}` writes the archive for the vendor."
+            f"{gpu_name(worst.gpu)}: It has failed more than once. Keep work off it. If it was reset in between, "
+            f"have it replaced: `gpuwb evidence {worst.gpu.uuid}` writes the archive for the vendor."
         )
     return worst.next_step if worst.gpu == Gpu() else f"{gpu_name(worst.gpu)}: {worst.next_step}"

@@ -80,7 +80,7 @@ class History:
         except HistoryError as error:
             if (path := unsaved.set_aside(self.path, record)) is None:
                 raise
-            _log.warning("%s The record waits in %s, and the next run or listing takes it in.", error, path)
+            _log.warning("%s The record waits in %s, and the next run or listing imports it.", error, path)
 
     def take_in_unsaved(self) -> None:
         for path, record in unsaved.waiting(self.path):
@@ -255,7 +255,7 @@ class History:
             try:
                 items.append(decode(stored))
             except UNDECODABLE as error:
-                self._file.warn_of_damage(name, "is passed over", error)
+                self._file.warn_of_damage(name, "is ignored", error)
         return items
 
 

@@ -153,7 +153,7 @@ def readable(stored: Iterable[ConfigMap], read: Callable[[ConfigMap], T]) -> Ite
         try:
             yield item.metadata.uid, read(item)
         except UnreadableRecordError as error:
-            _log.warning("the record %s is passed over: %s", item.metadata.name, error)
+            _log.warning("the record %s is ignored: %s", item.metadata.name, error)
 
 
 def _stored(cluster: Cluster, selector: str) -> list[Meta]:

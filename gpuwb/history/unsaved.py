@@ -36,7 +36,7 @@ def waiting(history: Path) -> Iterator[tuple[Path, Record]]:
             # Another process has just taken it in.
             continue
         except (OSError, UnreadableRecordError) as error:
-            _log.warning("the record %s is passed over: %s", path, error)
+            _log.warning("the record %s is ignored: %s", path, error)
 
 
 def _folders(history: Path) -> list[Path]:

@@ -25,6 +25,7 @@ from gpuwb.watcher.symptoms import UNNAMED, sick_and_well
 
 _log = logging.getLogger(__name__)
 
+_STORM = "That suggests a fault in the health source. To test them anyway, raise --max-unhealthy."
 # More than this share of a fleet at once, within these bounds, is taken for the source's fault.
 _SUSPECT_SHARE, _LEAST_SUSPECT, _MOST_SUSPECT = 0.25, 2, 20
 NO_ROOM = "other tests take all the places"
@@ -260,7 +261,7 @@ class Watcher(ABC):
         if self.settings.turned_off:
             return self.settings.turned_off
         if health.node in held_back:
-            return f"held back: {len(held_back)} nodes turned unhealthy at once, which suggests a fault in the source"
+            return f"held back: {len(held_back)} nodes turned unhealthy at once. {_STORM}"
         if not shown:
             return "the source that called it unhealthy has fallen silent"
         if not due:

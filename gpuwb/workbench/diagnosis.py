@@ -108,7 +108,7 @@ class Triage:
         health, gpu = suspect.health, suspect.health.gpu
         names = {"UUID": gpu.uuid, "Serial": gpu.serial, "PCI": gpu.pci, "Model": gpu.model}
         evidence = [f"{item.source}: {item.text} [{self._age(item, suspect.since)}]" for item in health.findings]
-        unrecorded = "not known, since the card has no UUID" if suspect.earlier is None else "nothing in this history"
+        unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "nothing in this history"
         before = [f"yes, {suspect.earlier} in all", *suspect.episodes] if suspect.earlier else [unrecorded]
         return [
             *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),

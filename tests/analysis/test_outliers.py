@@ -135,7 +135,7 @@ def test_the_command_lists_and_exits_by_its_finding_only_on_request(past, tmp_pa
     assert len((tmp_path / "tables" / "gpus.csv").read_text().splitlines()) == 9
     table, _ = called("outliers", "--local", "--all", "--exit-code", status=1)
     assert table.count("sound") == 7
-    assert "below the median of 8 like GPUs. Likely cause: " in table
+    assert "below the median of 8 same-model GPUs. Likely cause: " in table
     assert "days must be more than 0" in refused("outliers", "--local", "--days", "0")
 
 

@@ -194,7 +194,7 @@ def test_amds_own_events_are_collected_and_bad_objects_stop_no_sync(wb, node, vi
     view.api.create(view.path("configmaps"), broken)
     try:
         assert list(wb.events().query("node == @name")["message"]) == [event["message"]]
-        assert f"the record {name} is passed over" in caplog.text
+        assert f"the record {name} is ignored" in caplog.text
         assert name in set(wb.kubernetes_events("kube-amd-gpu")["node"])
     finally:
         view.api.delete(f"{view.path('configmaps')}/{name}")

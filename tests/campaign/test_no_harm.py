@@ -91,7 +91,7 @@ def test_a_test_gives_way_to_a_pod_that_never_preempts_and_nothing_new_starts(wb
     result = campaign.wait()
     assert (verdicts(result), reasons(result)) == (
         ["interrupted"],
-        f"the test gave way to the pending pod default/{pod.name}",
+        f"the test was stopped to free its GPUs for the pending pod default/{pod.name}",
     )
     view.assert_clean(name)
     again = wb.test("mem", nodes=[name, other]).wait().table().set_index("node")

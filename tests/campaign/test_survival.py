@@ -28,7 +28,7 @@ def elsewhere(wb, monkeypatch, tmp_path):
 
 def test_a_detached_campaign_finishes_by_itself_and_can_be_attached_from_elsewhere(wb, node, view, elsewhere):
     names = [node(gpus=1), node(gpus=1, faults={0: "stuck-bit"})]
-    with pytest.raises(gpuwb.UsageError, match="cannot start whole"):
+    with pytest.raises(gpuwb.UsageError, match="--detach must start every node at once"):
         wb.test("mem", nodes=names, max_nodes=1, detach=True)
     campaign = wb.test("mem", nodes=names, detach=True)
     wait_for(lambda: all(view.events(name) and not view.of(name, "leases") for name in names))
@@ -131,7 +131,7 @@ def test_a_damaged_annotation_stops_no_listing_and_loses_no_failure(wb, node, vi
     view.patch_node(name, {"metadata": {"labels": {"gpuwb/verdict": "fail"}, "annotations": notes}})
     assert list(wb.plan(nodes=name).table()["gpus"]) == [1]
     assert name in set(wb.gpus()["node"])
-    assert (f"the annotation gpuwb/state of Node {name} is passed over" in caplog.text) == (damage not in (None, "{}"))
+    assert (f"the annotation gpuwb/state of Node {name} is ignored" in caplog.text) == (damage not in (None, "{}"))
     assert wb.release(name)[["result", "verdict"]].values.tolist() == [["released", "incomplete"]]
 
 
@@ -161,7 +161,7 @@ def test_malformed_objects_are_reported_and_stop_no_campaign_or_cleanup(wb, node
         assert view.labels(failed)["gpuwb/verdict"] == "fail"
         assert held not in set(wb.cleanup()["node"])
         for what in (f"Lease {garbled}", "Job bad", f"Node {failed}"):
-            assert f"of {what} is passed over" in caplog.text
+            assert f"of {what} is ignored" in caplog.text
         with pytest.raises(gpuwb.GpuwbError, match="the stored plan of campaign bad cannot be used"):
             wb.attach("bad")
     finally:

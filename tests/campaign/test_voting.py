@@ -1,4 +1,4 @@
-"""A GPU with no like GPU on its node gets its witnesses from the campaign's other nodes, and from its own past."""
+"""A GPU with no same-model GPU on its node gets its witnesses from other nodes, and from its own past."""
 
 import msgspec
 import pytest
@@ -24,7 +24,7 @@ def test_a_lone_gpu_is_outvoted_by_two_like_nodes_and_everyone_is_told(wb, node,
     result = wb.test("quick", nodes=[bad, *sound], quarantine=True).wait()
 
     assert by_node(result) == {bad: "fail"} | dict.fromkeys(sound, "pass")
-    assert "random products differ from those on which 2 like GPUs agree" in reasons(result)
+    assert "random products differ from those on which 2 same-model GPUs agree" in reasons(result)
     assert (view.labels(bad)["gpuwb/verdict"], "gpuwb/quarantined" in view.labels(bad)) == ("fail", True)
     assert sorted(event["reason"] for event in view.events(bad)) == ["TestFailed", "TestPassed"]
     assert [view.labels(name)["gpuwb/verdict"] for name in sound] == ["pass"] * 2
@@ -61,8 +61,8 @@ def plant(monkeypatch):
 @pytest.mark.parametrize(
     ("sound_runs", "driver", "verdict", "words"),
     [
-        (2, "580", "fail", "on which 2 earlier runs of this card agree"),
-        (1, "580", "error", "those of 1 earlier run of this card, and no majority"),
+        (2, "580", "fail", "on which 2 earlier runs of this GPU agree"),
+        (1, "580", "error", "those of 1 earlier run of this GPU, and no majority"),
         (2, "590", "pass", ""),
     ],
 )

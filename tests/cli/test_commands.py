@@ -10,7 +10,9 @@ import sys
 
 import psutil
 import pytest
+import typer
 
+from gpuwb.cli.main import app
 from tests.commands import command, gpuwb, refusal, rows
 from tests.configs import config
 from tests.in_process import called, listed, refused
@@ -209,3 +211,4 @@ def test_help_gives_every_command_a_whole_line():
     lines = called("-h")[0].partition("Commands:")[2].strip().splitlines()
     assert len(lines) > 25
     assert [line for line in lines if line.endswith("...")] == []
+    assert {line.split()[0] for line in lines if line.strip()} >= set(typer.main.get_command(app).commands)

@@ -226,7 +226,7 @@ def test_a_fault_that_needs_a_shape_a_range_or_a_seed_is_found(machine):
     assert verdicts([deep, tiny, rare, *sound]) == ["fail"] * 3 + ["pass"] * 2
     assert "product 31 differs from the first product" in deep.reason
     assert "product 32 has a known answer and 1 wrong element" in tiny.reason
-    assert "differ from those on which 2 like GPUs agree" in rare.reason
+    assert "differ from those on which 2 same-model GPUs agree" in rare.reason
     assert rare.actions[0].evidence.digest == sound[0].actions[0].evidence.digest, (
         "the fixed inputs alone would pass it"
     )

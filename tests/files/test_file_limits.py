@@ -85,7 +85,7 @@ TRIALS = {
     # Each of these would take minutes if its cost grew with the square of its size.
     "late duplicate": ("config", "{" + "".join(f'"{n}":1,' for n in range(99_999)) + '"99998":1}', "twice"),
     "many blocks": ("config", config(**{f"n{n}": {} for n in range(9_999)}, everywhere={}), None),
-    "long prompt": ("config", "a@" + "b" * LONG, "stands where an object should"),
+    "long prompt": ("config", "a@" + "b" * LONG, "was found where an object was expected"),
     "many commas": ("config", '{"a"' + ", " * LONG, "not valid JSON"),
     "open comments": ("config", '{"a" ' + "/* " * LONG, "not valid JSON"),
     "long header": ("events", "TYPE REASON OBJECT " * 30_000, "cut off"),

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gpuwb.campaign.planning.stored import unpack_plan
-from gpuwb.cluster.jobs.job import JobPayload
+from gpuwb.cluster.jobs.job import decode_payload
 from gpuwb.cluster.jobs.pre_start import Outcome
 from gpuwb.cluster.results.delivery import records_in
 from gpuwb.model.nodes.incidents import decode_incidents
@@ -46,7 +46,7 @@ def decoder(kind):
 @pytest.mark.parametrize(
     ("name", "decode"),
     [
-        ("job_payload", decoder(JobPayload)),
+        ("job_payload", decode_payload),
         ("plan", lambda text: unpack_plan(gzip.compress(text.encode()), "pinned")),
         ("gpuwb/state", decoder(NodeTestStatus)),
         ("gpuwb/quarantine", decoder(Entry)),

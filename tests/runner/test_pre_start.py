@@ -249,7 +249,7 @@ def test_logs_are_pruned_by_age_and_size_and_a_latch_binds_one_pod(monkeypatch):
     assert not (logs / "new_gpuwb.json.gz").exists()
     assert list(logs.glob("*_PRE_START_JOB_CHECK_quick_gpuwb.json.gz"))
     monkeypatch.setenv("POD_UID", "one")
-    assert "has failed before" in gpuwb("check", "quick", "--device", "sim", status=1).stderr
+    assert "already failed its GPU check" in gpuwb("check", "quick", "--device", "sim", status=1).stderr
 
 
 def test_with_fail_on_warn_a_warning_holds_the_workload_and_is_latched(monkeypatch):
@@ -261,7 +261,7 @@ def test_with_fail_on_warn_a_warning_holds_the_workload_and_is_latched(monkeypat
     gpuwb(*check)
     gpuwb(*check, "--fail-on", "warn", status=1)
     simulate(monkeypatch, None)
-    assert "has failed before" in gpuwb(*check, "--fail-on", "warn", status=1).stderr
+    assert "already failed its GPU check" in gpuwb(*check, "--fail-on", "warn", status=1).stderr
 
 
 def test_only_the_run_that_set_a_latch_can_take_it_back(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def test_what_every_sm_gets_wrong_alike_is_the_compilers_unless_a_like_gpu_passe
 def test_a_last_bit_that_every_sm_gets_wrong_is_outvoted_by_like_gpus(machine):
     rows = run_units(machine, None, "exp2 on 0 1 2 3", None)
     assert verdicts(rows) == ["pass", "fail", "pass"]
-    assert "special functions' results differ from those on which 2 like GPUs agree" in rows[1].reason
+    assert "special functions' results differ from those on which 2 same-model GPUs agree" in rows[1].reason
 
 
 @pytest.mark.parametrize("warp_size", [32, 64])

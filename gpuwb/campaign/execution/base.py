@@ -67,7 +67,7 @@ class Execution(ABC):
         return self._over.wait(timeout_s)
 
     def records(self) -> list[Record]:
-        reason = f"the campaign broke off: {self.error}" if self.error else "the test has not finished"
+        reason = f"the campaign stopped unexpectedly: {self.error}" if self.error else "the test has not finished"
         return complete_records(self.plan, list(self._records.values()), reason, broke=self.error is not None)
 
     @abstractmethod
@@ -114,7 +114,7 @@ def complete_records(plan: PlanData, found: Iterable[Record], reason: str, *, br
     """A record for every run of the plan, by node. A run that has none gets a stand-in, which is not stored."""
     by_run = {record.run: record for record in found}
     verdict = Verdict.ERROR if broke else Verdict.INTERRUPTED
-    step = f"`gpuwb attach {plan.campaign}` takes the campaign up again." if plan.context else "Run the test again."
+    step = f"Resume it with `gpuwb attach {plan.campaign}`." if plan.context else "Run the test again."
     orders = (
         order for planned in sorted(plan.steps, key=lambda planned: planned.node) for order in plan.orders(planned)
     )

@@ -55,7 +55,9 @@ _LINGER_S = 10
 
 _CANCELLED = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
 _DEADLINE = TerminationReason(Verdict.INTERRUPTED, "the campaign reached its deadline")
-_TENANT_CAME = TerminationReason(Verdict.INTERRUPTED, "a tenant came, and this test needs the whole node idle")
+_TENANT_CAME = TerminationReason(
+    Verdict.INTERRUPTED, "a workload started on the node, and this test needs the whole node idle"
+)
 
 
 @dataclass
@@ -163,7 +165,7 @@ class CampaignController(Execution):
                 "tell other clients", lambda: annotate_plan(self._cluster, self.plan.campaign, CANCELLED)
             )
         if error := self._requests.outage(self._cache.trouble, is_patient=not self._cancelled.is_set()):
-            raise ClusterError(f"{error}. `gpuwb attach {self.plan.campaign}` takes the campaign up again.")
+            raise ClusterError(f"{error}. Resume it with `gpuwb attach {self.plan.campaign}`.")
         if self.plan.on_gpus:
             self._give_way()
 
@@ -365,7 +367,7 @@ class CampaignController(Execution):
     def _give_way_to(self, pod: Pod, node: _Node) -> None:
         def answered(is_pending: bool) -> None:
             if is_pending:
-                reason = f"the test gave way to the pending pod {pod.full_name}"
+                reason = f"the test was stopped to free its GPUs for the pending pod {pod.full_name}"
                 node.stop = TerminationReason(Verdict.INTERRUPTED, reason, "Test again when the node is idle.")
 
         uid = pod.metadata.uid

@@ -71,7 +71,7 @@ class Launcher:
             if not error.is_final:
                 raise
             refused = TerminationReason(
-                Verdict.ERROR, f"the cluster refused the test: {error}", "Mend that, and test again."
+                Verdict.ERROR, f"the cluster refused the test: {error}", "Fix that, and test again."
             )
             records = record_untested(self._cluster, payload, refused)
             leases.release(self._cluster, payload)

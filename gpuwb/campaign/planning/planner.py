@@ -249,4 +249,4 @@ def refuse_partial_start(plan: PlanData) -> None:
         obstacle = f"one group has {largest_group} nodes and max_per_group is {limits.max_per_group}"
     else:
         return
-    raise UsageError(f"cannot detach from a plan that cannot start whole: {obstacle}")
+    raise UsageError(f"--detach must start every node at once, but {obstacle}. Run without --detach.")

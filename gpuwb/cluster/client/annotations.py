@@ -23,7 +23,7 @@ def read_annotation(stored: Named, key: str, kind: type[T]) -> T | None:
 
 
 def report_ignored(stored: Named, key: str, cause: str) -> None:
-    _warn_once(f"the annotation {key} of {type(stored).__name__} {stored.metadata.name} is passed over: {cause}")
+    _warn_once(f"the annotation {key} of {type(stored).__name__} {stored.metadata.name} is ignored: {cause}")
 
 
 @functools.lru_cache(4096)

@@ -248,6 +248,9 @@ class Api:
             message = f"{user} lacks the right to {verb} {resource} {scope}"
         if status == 401:
             message = f"the cluster does not accept the credentials of context {self.credentials.context}"
+        if status == 429:
+            said = f": {message}" if message else ""
+            message = f"the Kubernetes API server is rate-limiting requests (HTTP 429){said}. Try again later"
         return ApiError(status, message or f"the API server answered {status}")
 
     def _decode(self, path: str, kind: type[T], body: bytes) -> T:

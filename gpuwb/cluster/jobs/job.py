@@ -7,9 +7,10 @@ import msgspec
 from msgspec import Struct
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.annotations import read_annotation, report_ignored
+from gpuwb.cluster.client.annotations import report_ignored
 from gpuwb.cluster.client.objects import Job, Lease
 from gpuwb.cluster.nodes.routes import Route, mount_host_path
+from gpuwb.errors import UsageError
 from gpuwb.model.names import digest, is_dns_name, run_id, shorten
 from gpuwb.model.nodes.taints import Taint
 from gpuwb.model.recipes.run_spec import RunSpec
@@ -29,6 +30,11 @@ DELIVERY_S = 15 * 60
 START_S = 20 * 60
 # Linux starts no program with a variable of 128 KiB. This also leaves room for a checkpoint in the Lease's 256 KiB.
 MOST_PAYLOAD_BYTES = 120_000
+# A payload states the lowest format that can carry it, so that an older image runs whatever it is able to.
+PAYLOAD_FORMAT = 2
+_KINDS_OF_FORMAT_1 = {"gemm", "memory", "bandwidth", "pcie", "peer", "power"}
+_LIMITS_SINCE_FORMAT_2 = {"power_limit", "nvlinks_up", "ecc_off"}
+REBUILD_IMAGE = "Build the node image from the client's version of gpuwb, under a new tag, and name it with --image."
 # A service mesh's proxy would only stand between the runner and the API server, and keep its pod running.
 NO_MESH = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
 
@@ -54,8 +60,29 @@ class JobPayload(Struct, frozen=True, kw_only=True):
         return {keys.KIND: "test", keys.CAMPAIGN: self.campaign, keys.NODE: shorten(self.node)}
 
     def encode(self) -> str:
+        data = {"format": max(map(_format_for, self.orders), default=1), **msgspec.to_builtins(self)}
+        if data["format"] > 1:
+            # The first release ignores `format`. Without this key it refuses the payload, and asks for a new image.
+            data["runs"] = data.pop("orders")
         # The kubelet would expand $(NAME) in a variable's value.
-        return msgspec.json.encode(self).decode().replace("$", r"\u0024")
+        return msgspec.json.encode(data).decode().replace("$", r"\u0024")
+
+
+def decode_payload(text: str) -> JobPayload:
+    """Raises UsageError. A payload that states no format has format 1."""
+    try:
+        data = msgspec.json.decode(text, type=dict[str, Any])
+        if (stated := msgspec.convert(data.get("format", 1), int)) > PAYLOAD_FORMAT:
+            raise UsageError(f"it has format {stated}, and this gpuwb reads up to {PAYLOAD_FORMAT}, so it is too old")
+        return msgspec.convert(data | {"orders": data.get("runs")} if stated > 1 else data, JobPayload)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise UsageError(str(error)[:200]) from error
+
+
+def _format_for(spec: RunSpec) -> int:
+    kinds = {action["kind"] for action in spec.recipe.get("actions", ())}
+    limits = {limit["measurement"] for limit in spec.recipe.get("limits", ())}
+    return 1 if kinds <= _KINDS_OF_FORMAT_1 and not limits & _LIMITS_SINCE_FORMAT_2 else PAYLOAD_FORMAT
 
 
 class PodSettings(Struct, frozen=True, kw_only=True):
@@ -79,8 +106,13 @@ def payload_on(stored: Job | Lease) -> JobPayload | None:
     """None if it has none, or has one that is not wholly its own. Either is reported."""
     if ASSIGNMENT not in stored.metadata.annotations:
         report_ignored(stored, ASSIGNMENT, "it is missing")
-    payload = read_annotation(stored, ASSIGNMENT, JobPayload)
-    if payload is None or _is_own(payload, stored):
+        return None
+    try:
+        payload = decode_payload(stored.metadata.annotations[ASSIGNMENT])
+    except UsageError as error:
+        report_ignored(stored, ASSIGNMENT, str(error))
+        return None
+    if _is_own(payload, stored):
         return payload
     report_ignored(stored, ASSIGNMENT, "it is not this test's")
     return None

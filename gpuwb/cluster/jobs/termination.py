@@ -148,7 +148,7 @@ def _without_pod(job: Job, refusal: str | None, now: datetime) -> TerminationRea
     if job.status.failed or job.status.succeeded:
         return TerminationReason(Verdict.INTERRUPTED, "the test's pod is gone, and left no record")
     if refusal:
-        step = "Mend the namespace's quota or Pod Security level (a withdrawn GPU may need `privileged`)."
+        step = "Change the namespace's quota or Pod Security level (a withdrawn GPU may need `privileged`)."
         return TerminationReason(Verdict.ERROR, f"the cluster refused the test's pod: {refusal}", step)
     if job.spec.suspend and age > _SUSPENDED_S:
         step = "Exempt gpuwb's namespace from the queue."

@@ -46,7 +46,7 @@ def each_event(api: Api, namespace: str | None, query: Query | None = None) -> I
                 yield _EVENT_DECODER.decode(item)
             except msgspec.ValidationError as error:
                 name = msgspec.json.decode(item, type=Named).metadata.name
-                _log.warning("the Event %s is passed over: %s", name, error)
+                _log.warning("the Event %s is ignored: %s", name, error)
 
 
 def check_selector(api: Api, selector: str | None) -> None:

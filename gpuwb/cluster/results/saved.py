@@ -58,7 +58,7 @@ def read_events(path: str | Path) -> list[TestEvent]:
     if problems and not events:
         raise problems[0]
     for problem in problems:
-        _log.warning("%s; that Event is passed over", problem)
+        _log.warning("%s; that Event is ignored", problem)
     return [event for event in events if event.reason in TEST_REASONS]
 
 
@@ -161,7 +161,7 @@ def _table_events(text: str, path: str | Path) -> Iterator[TestEvent]:
         if event or _TABLE_HEADER.match(line):
             is_in_table = True
         elif is_in_table and line.strip():
-            _log.warning("%s is no row of the table, and is passed over", place)
+            _log.warning("%s is no row of the table, and is ignored", place)
         if event and event.reason in TEST_REASONS:
             _report_problem(event, place)
             yield event

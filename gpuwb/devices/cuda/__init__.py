@@ -8,7 +8,7 @@ from gpuwb.devices.protocol import Device, DeviceError
 from gpuwb.model.results.records import Gpu, Trouble
 
 # A user's own settings that would run a type on other units than those under test, choose other kernels than
-# like GPUs run, drain the stream, or load all of cuBLAS at the start.
+# same-model GPUs run, drain the stream, or load all of cuBLAS at the start.
 _DISTORTING_VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "CUBLAS_EMULATE_SINGLE_PRECISION",

@@ -188,7 +188,7 @@ def _findings(category: str, test: str, result: _Result, place: str) -> Iterator
             source=SOURCE,
             state=State.UNHEALTHY if failed and not is_set_up else State.WARNING,
             text=f"the {test} test {'failed' if failed else 'warned'}: {warning.warning[:300] or 'it gives no reason'}",
-            next_step="DCGM lays this to software or a setting. Mend the set-up, and run the diagnostic again."
+            next_step="DCGM reports a software or configuration problem. Fix it and rerun `dcgmi diag`."
             if is_set_up
             else "Keep work off this GPU, and run the `acceptance` recipe on it.",
             key=f"diag-{test}",

@@ -10,7 +10,7 @@ from gpuwb.model.results.records import Cause, Evidence, Gpu, Limit, Measurement
 from gpuwb.model.results.verdicts import Verdict
 
 REPLACE = "Keep work off this GPU. Reset it and test again; if the failure returns, have it replaced."
-RETRY = "This says nothing against the GPU. Mend the cause and test again."
+RETRY = "This is not a fault of the GPU. Fix the cause and test again."
 
 
 class Diagnosis(NamedTuple):

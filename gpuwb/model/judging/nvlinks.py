@@ -39,7 +39,7 @@ def judge_nvlinks(measured: Measurements, like: Sequence[Measurements]) -> None:
         measured.show("nvlinks_up", up)
         most = max((other.nvlinks_up or 0 for other in map(worst_state, like) if other), default=0)
         if up < most and not is_on_baseboard(measured):
-            measured.find(Verdict.WARN, f"{which}: {up} are up, and a like GPU has {most}", CHECK_BRIDGE)
+            measured.find(Verdict.WARN, f"{which}: {up} are up, and a same-model GPU has {most}", CHECK_BRIDGE)
 
 
 def lacks_links(measured: Measurements, everyone: Sequence[Measurements]) -> bool:

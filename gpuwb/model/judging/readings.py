@@ -102,7 +102,7 @@ def _judge_against_like(measured: Measurements, like: Sequence[Measurements]) ->
             shares.append(100 * own / (median_high(rates) if is_link else max(rates)))
     if shares:
         name = "link_rate_against_like_gpus" if is_link else "rate_against_like_gpus"
-        yardstick = "like GPUs" if is_link else "the fastest of the like GPUs"
+        yardstick = "same-model GPUs" if is_link else "the fastest same-model GPU"
         # A link is as good as its slower direction.
         measured.hold(name, min(shares), *_slowness(measured, f"its rate against {yardstick} of the node is"))
 

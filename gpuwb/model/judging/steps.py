@@ -138,7 +138,7 @@ def _judge_trouble(measured: Measurements, trouble: Trouble, like: Sequence[Meas
             measured.find(Verdict.ERROR, "its power limit could not be read", RETRY)
     troubles_of_like = {(other.evidence.trouble, other.evidence.detail) for other in like}
     if trouble is Trouble.DEVICE_FAULT and troubles_of_like == {(trouble, detail)}:
-        measured.find(Verdict.ERROR, f"all {len(like) + 1} like GPUs met the same fault: {detail}", _OUR_ERROR)
+        measured.find(Verdict.ERROR, f"all {len(like) + 1} same-model GPUs had the same fault: {detail}", _OUR_ERROR)
     elif verdict is Verdict.FAIL and measured.action.measures(Measures.PEER_COPIES):
         # Only this GPU's own counters can show that the fault was at its end.
         measured.find(Verdict.ERROR, f"this GPU or one of its peers faulted: {detail}", "Run `mem` on each of them.")
@@ -158,7 +158,7 @@ def _judge_answers(measured: Measurements, like: Sequence[Measurements], votes: 
     is_on_all = (
         like and evidence.wrong_digest and all(other.evidence.wrong_digest == evidence.wrong_digest for other in like)
     )
-    # Only a like GPU that gives the right answer can clear the compiler of what every SM gets wrong alike.
+    # Only a same-model GPU that gives the right answer can clear the compiler of what every SM gets wrong alike.
     is_on_every_sm = "wrong_on_every_sm" in evidence.values and all(other.evidence.wrong for other in like)
     verdict = Verdict.ERROR if is_on_all or is_on_every_sm else Verdict.FAIL
     measured.count(f"wrong_{noun}s", evidence.wrong, verdict, "every answer must be right")
@@ -171,7 +171,9 @@ def _judge_answers(measured: Measurements, like: Sequence[Measurements], votes: 
         measured.find(verdict, found, REPLACE, Cause.WRONG_ANSWER)
     else:
         measured.find(
-            verdict, f"all {len(like) + 1} like GPUs gave the identical {found}" if is_on_all else found, _OUR_ERROR
+            verdict,
+            f"all {len(like) + 1} same-model GPUs gave the identical {found}" if is_on_all else found,
+            _OUR_ERROR,
         )
 
 
@@ -191,7 +193,7 @@ def _what_is_voted_on(action: Action) -> str:
 def _judge_digest(measured: Measurements, like: Sequence[Measurements], votes: Votes) -> None:
     own, results = measured.evidence, _what_is_voted_on(measured.action)
     if not own.digest and any(other.evidence.digest for other in like):
-        measured.find(Verdict.ERROR, f"its {results} left no digest to compare with like GPUs'", RETRY)
+        measured.find(Verdict.ERROR, f"its {results} left no digest to compare with same-model GPUs'", RETRY)
     elif finding := finding_of(own.votes or votes, results):
         measured.find(*finding)
 

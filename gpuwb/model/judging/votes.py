@@ -1,4 +1,4 @@
-"""Votes on digests. A result that repeats itself can still be wrong, so like GPUs must agree on it, bit for bit.
+"""Votes on digests. A result that repeats itself can still be wrong, so same-model GPUs must agree on it, bit for bit.
 
 Two that disagree cannot say which is wrong: blame takes three. Only results of one model, driver and library are
 compared, so an upgrade blames nobody.
@@ -102,15 +102,15 @@ def finding_of(votes: Votes, results: str) -> Diagnosis | None:
     if votes.outvoted:
         sentence = f"its {results} are again those that an earlier run found to be wrong"
         return Diagnosis(verdict, sentence, "Keep work off this GPU, and have it replaced.", Cause.WRONG_ANSWER)
-    gpus, runs = _some(votes.against, "like GPU"), _some(votes.earlier, "earlier run")
-    witnesses = " and ".join(filter(None, (gpus, runs and f"{runs} of this card")))
+    gpus, runs = _some(votes.against, "same-model GPU"), _some(votes.earlier, "earlier run")
+    witnesses = " and ".join(filter(None, (gpus, runs and f"{runs} of this GPU")))
     if verdict is Verdict.FAIL:
         return Diagnosis(
             verdict, f"its {results} differ from those on which {witnesses} agree", REPLACE, Cause.WRONG_ANSWER
         )
     if votes.agree:
         sentence = (
-            f"its {results} agree with those of {_some(votes.agree, 'like GPU')}, and differ from those of {gpus}"
+            f"its {results} agree with those of {_some(votes.agree, 'same-model GPU')}, and differ from those of {gpus}"
         )
         return Diagnosis(verdict, sentence, "Look for what the two groups do not share: image, firmware or settings.")
     sentence = f"its {results} differ from those of {witnesses}, and no majority says which is wrong"

@@ -107,7 +107,7 @@ class _Model(Struct, frozen=True, kw_only=True):
 _FOR_EVERY_MODEL = {
     "rate_against_like_gpus": Bounds(warn_below=85, fail_below=60, source="identical cards differ by about 8%"),
     "link_rate_against_like_gpus": Bounds(warn_below=50, source="a GPU's place in the machine moves its link rates"),
-    "last_against_first": Bounds(warn_below=70, source="a sound card loses less as it warms"),
+    "last_against_first": Bounds(warn_below=70, source="a healthy GPU loses less as it warms"),
     "power_against_limit": Bounds(warn_below=75, source="DCGM's targeted power test"),
     "time_slowed": Bounds(warn_above=10, source="thermal or hardware slowdown; a power cap does not count"),
     "new_corrected_errors": Bounds(warn_above=1000, source="single corrected errors are normal"),

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuwb.errors import GpuwbError
+from gpuwb.model.results.cases import Backend, Trigger
 from gpuwb.model.results.records import RECORD_FORMAT, ActionResult, Record
 
 MAX_UNPACKED_BYTES = 32 << 20
@@ -58,6 +59,9 @@ def unpack(packed: bytes) -> Record:
     """Whatever it returns can be stored and shown."""
     with blaming_damage():
         data = inflate(packed, RECORD_FORMAT)
+        for key, known in (("trigger", Trigger), ("device", Backend)):
+            if isinstance(data.get(key), str) and data[key] not in list(known):
+                raise UnreadableRecordError(f"it has the {key} {data[key]!r:.60}, which needs a newer gpuwb")
         record = msgspec.convert(data, Record)
         _check(record)
         room, results = MAX_ACTION_RESULTS, []

@@ -12,7 +12,7 @@ from gpuwb.model.results.cases import Case
 from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Sample, Trouble
 from gpuwb.model.results.verdicts import Verdict
 
-# A failure of these kinds turns into our error when every like GPU goes on to meet the same.
+# A failure of these kinds turns into our error when every same-model GPU goes on to meet the same.
 _OPEN_TO_DOUBT = (Cause.WRONG_ANSWER, Cause.OTHER)
 
 _Step = tuple[int, str]
@@ -79,7 +79,7 @@ class ResultCollector:
             return self._case.iterations
 
     def failures(self, patience_s: float = 0) -> set[int]:
-        """The GPUs with a fail or a timeout. One that like GPUs could yet overturn counts only after `patience_s`."""
+        """The GPUs with a fail or a timeout. One that other GPUs could yet overturn counts only after `patience_s`."""
         with self._lock:
             long_ago = time.monotonic() - patience_s
             return {

@@ -26,7 +26,7 @@ from gpuwb.runner.engine.executor import GpuExecutor, RunContext
 _POLL_S = 0.05
 # How long the other GPUs wait for a silent one. A worker's start and an action's set-up are silent too.
 _MEETING_PATIENCE_S = 60
-# How long a checkpoint waits for like GPUs to give the same wrong answer. They differ only by their workers' start.
+# How long a checkpoint waits for same-model GPUs to give the same wrong answer. Only their start differs.
 _CHECKPOINT_PATIENCE_S = 15
 
 

@@ -17,7 +17,7 @@ from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.credentials import pod_credentials
 from gpuwb.cluster.client.objects import Node, Pod
 from gpuwb.cluster.jobs import leases
-from gpuwb.cluster.jobs.job import DELIVERY_S, LOG_FOLDER, JobPayload
+from gpuwb.cluster.jobs.job import DELIVERY_S, LOG_FOLDER, REBUILD_IMAGE, JobPayload, decode_payload
 from gpuwb.cluster.jobs.termination import RETURNED, TerminationReason, disruption, noted_ending
 from gpuwb.cluster.nodes import node_labels
 from gpuwb.cluster.nodes.inventory import gpu_quantities
@@ -46,10 +46,9 @@ _MOST_CLOCK_ERROR = timedelta(minutes=1)
 def run_job(encoded: str, stop: threading.Event, on_progress: Callable[[Progress], None]) -> list[Record]:
     """Carry out the assignment in this pod's environment."""
     try:
-        payload = msgspec.json.decode(encoded, type=JobPayload)
-    except msgspec.DecodeError as error:
-        remedy = "build it anew under a new tag, since a node keeps its copy of an old one"
-        raise UsageError(f"this image's gpuwb cannot read its assignment ({error}): {remedy}") from error
+        payload = decode_payload(encoded)
+    except UsageError as error:
+        raise UsageError(f"the gpuwb in this image cannot read its Job's payload: {error}. {REBUILD_IMAGE}") from error
     # Short patience: a test need not wait for the API, and delivery has a loop of its own.
     cluster = Cluster(Api(pod_credentials(), patience_s=10), os.environ["POD_NAMESPACE"])
     pod = {"kind": "Pod", "name": os.environ["POD_NAME"], "uid": os.environ["POD_UID"]}
@@ -145,7 +144,7 @@ class _JobRunner:
         try:
             record = run_test(order, stop=self._stop, on_progress=self._on_progress, on_checkpoint=self._checkpoint)
         except UsageError as error:
-            return order.untested(Verdict.ERROR, str(error), "Mend the test case.", origin=Origin.RUNNER), str(error)
+            return order.untested(Verdict.ERROR, str(error), "Fix the test case.", origin=Origin.RUNNER), str(error)
         if not self._stop.is_set():
             return record, None
         # Asking why could outlast the grace period.

@@ -54,7 +54,7 @@ def run_standalone(
     folder, guest = find_log_folder(), Guest()
     latch = Latch(folder, fail_on) if choice.trigger is Trigger.PRE_START else None
     if latch and (failure := latch.failure()):
-        _log.warning("this pod's check has failed before, and that stands. Delete the pod to have it placed again.")
+        _log.warning("this pod already failed its GPU check, which is not rerun. Delete the pod to reschedule it.")
         leave_message([failure])
         return [failure]
 

@@ -42,7 +42,7 @@ def evidence_page(life: Life, record: Record | None, sibling: Record | None, fil
 
 def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
     if record is None:
-        return [caption("No run has reached this card.")]
+        return [caption("This GPU has not been tested.")]
     theirs = {
         (row["action"], row["measurement"]): row["value"] for row in (measurement_rows(sibling) if sibling else ())
     }
@@ -54,7 +54,7 @@ def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
         when = "at the same time" if sibling.finished == record.finished else f"on {sibling.finished:%Y-%m-%d}"
         note = f"The sibling is {sibling.gpus[0].gpu.uuid}, of the same model. It passed the same load {when}."
     else:
-        note = "The history has no sound card of this model under the same load."
+        note = "The history has no healthy GPU of this model under the same load."
     empty = "The run ended before it measured anything."
     return [caption(note), Table("measurements", rows, (*MEASUREMENT_COLUMNS, "sibling"), shown, when_empty=empty)]
 

@@ -64,7 +64,7 @@ def campaign_sentence(records: Sequence[Record]) -> str:
 def verdict(plan: PlanData, records: Sequence[Record], *, dry_run: bool, broke: str | None) -> list[Block]:
     """The verdict, and what needs action."""
     said = [*plan.warnings, *(f"node {record.node}: {text}" for record in records for text in record.warnings)]
-    notices = [f"The campaign broke off: {broke}"] if broke else []
+    notices = [f"The campaign stopped unexpectedly: {broke}"] if broke else []
     notices += ["Nothing was tested, and nothing was changed."] if dry_run else []
     notices += [*first_warnings(list(dict.fromkeys(said))), *hardware.oddities(hardware.setting_rows(records))]
     overall, counts = worst(record.verdict for record in records), tally(records)

@@ -49,7 +49,7 @@ def outliers(rows: Sequence[Row], device: Backend, facts: Sequence[str], caveats
     if strips:
         blocks += [
             heading("Against like peers"),
-            caption("Each mark is a GPU's weakest rate, against the median of its like peers. A cross is a slow GPU."),
+            caption("Each mark is a GPU's weakest rate, against the median of same-model GPUs. A cross is a slow GPU."),
             charts.strips(strips, _describe, 0, "%"),
         ]
     if unjudged:
@@ -81,7 +81,7 @@ def compared(
     verdict, word, notices = tempered(verdict, _COMPARISON_WORDS[verdict], caveats)
     sentence = _comparison_sentence(found, states, device)
     if any(row["basis"] == "by model" for row in found.groups):
-        notices.append("Some cards were not in both campaigns, so they are compared by model, which is coarser.")
+        notices.append("Some GPUs were not in both campaigns, so they are compared by model, which is coarser.")
     tiles = [tile(states[state], state, look) for state, look in comparison.STATES.items() if states[state]]
     top = summary("Comparison", word, verdict, sentence, device=device, facts=facts, notices=notices, tiles=tiles)
     blocks: list[Block] = [top]

@@ -60,7 +60,7 @@ def dashboard(
     sentence += sections.tally_sentence(records).replace(":", " tested:", 1) if records else "No test ran."
     if failing:
         named = ", ".join(failing[:5]) + (", ..." if failing[5:] else "")
-        sentence += f" A test failure stands on {count(len(failing), 'node')}: {named}."
+        sentence += f" A test failure is still open on {count(len(failing), 'node')}: {named}."
     word = verdict.value if records or troubles else _IDLE_WORDS.get(verdict, verdict.value)
     tiles = [tile(states[state], state.value, look) for state, look in _STATE_VERDICTS.items()]
     tests = [row for record in records for row in result_rows(record)]

@@ -90,7 +90,7 @@ class ClusterCheckup:
                 f"kubectl{self._there} create clusterrolebinding {binding} --clusterrole=gpuwb-operator && "
                 f"kubectl{self._there} create rolebinding {binding} --role=gpuwb-operator -n {self._namespace}"
             )
-            yield Checkup("rights", "fail", f"{user} may not {some_of(missing)}; an administrator can mend that", fix)
+            yield Checkup("rights", "fail", f"{user} may not {some_of(missing)}; an administrator can grant that", fix)
         else:
             yield Checkup("rights", "ok", "you have every right of gpuwb-operator")
 

@@ -1,4 +1,4 @@
-"""Taking gpuwb out of a cluster. Each step can be repeated, so one that broke off is finished by the next."""
+"""Taking gpuwb out of a cluster. Each step can be repeated, so the next run finishes one that was cut short."""
 
 import logging
 import time
@@ -186,7 +186,7 @@ def _pause(left: list[ManagedResource], deadline: float) -> None:
     if time.monotonic() > deadline:
         names = ", ".join(f"{thing.kind} {thing.metadata.name}" for thing in left[:5])
         raise ClusterError(
-            f"{names} did not end within {_PATIENCE_S} s, so the records, marks and rights are all still there. "
+            f"{names} did not end within {_PATIENCE_S} s, so the records, labels and roles are all still there. "
             "Look at the node, then run `gpuwb uninstall` again."
         )
     time.sleep(0.3)

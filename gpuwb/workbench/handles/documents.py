@@ -1,10 +1,12 @@
 """What a campaign's result and an analysis share: each is a page, a set of tables and a set of figures."""
 
 import io
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
+import msgspec
 import pandas as pd
 
 from gpuwb.errors import GpuwbError, UsageError, suggestion
@@ -18,6 +20,7 @@ from gpuwb.views.html.tables import Table
 from gpuwb.views.html.text import Dashboard, Summary
 from gpuwb.workbench.options.frames import frame, rows_of
 
+OUTCOME_FILE_VARIABLE = "GPUWB_OUTCOME_FILE"
 FailOn = Literal["fail", "timeout", "error", "interrupted", "skipped", "warn", "never"]
 
 
@@ -27,6 +30,20 @@ class CampaignFailedError(GpuwbError):
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback, which would suggest a bug.
         return [f"{type(self).__name__}: {self}"]
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """Why `raise_for` raised, for the command that runs the notebook: an exception cannot leave its kernel."""
+
+    verdict: Verdict
+    # Whether the campaign stopped on an error of gpuwb's or the cluster's.
+    has_crashed: bool = False
+
+
+def raise_failed(message: str, outcome: Outcome) -> NoReturn:
+    if path := os.environ.get(OUTCOME_FILE_VARIABLE):
+        Path(path).write_bytes(msgspec.json.encode(outcome))
+    raise CampaignFailedError(message)
 
 
 def is_as_bad_as(verdict: Verdict, fail_on: str) -> bool:
@@ -107,7 +124,7 @@ class Analysis(Document):
     def raise_for(self, fail_on: str = "skipped") -> None:
         """Raise CampaignFailedError if the verdict is `fail_on` or worse."""
         if is_as_bad_as(self._dashboard.verdict, fail_on):
-            raise CampaignFailedError(repr(self))
+            raise_failed(repr(self), Outcome(self._dashboard.verdict))
 
     def __repr__(self) -> str:
         return self._dashboard.sentence

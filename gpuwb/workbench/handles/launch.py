@@ -72,7 +72,7 @@ class Launch:
         # A local run's plan never changes and it has no Events, so its result needs nothing but its record.
         packed = history.plan(campaign) if self.site.remote else None
         data = unpack_plan(packed, campaign) if packed else self.data
-        reason = f"the campaign broke off: {broke_because or 'its notebook left no record'}"
+        reason = f"the campaign stopped unexpectedly: {broke_because or 'its notebook left no record'}"
         records = complete_records(data, history.records(data.all_runs()), reason, broke=True)
         return Result(data, records, history.events(campaign) if self.site.remote else [])
 

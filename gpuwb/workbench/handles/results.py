@@ -13,7 +13,7 @@ from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.views.html.blocks import Block, Panel
 from gpuwb.views.html.text import caption, heading
 from gpuwb.views.pages import figures, hardware, sections
-from gpuwb.workbench.handles.documents import CampaignFailedError, Document, is_as_bad_as
+from gpuwb.workbench.handles.documents import Document, Outcome, is_as_bad_as, raise_failed
 from gpuwb.workbench.options.frames import frame
 
 _MOST_DETAILED_RUNS = 3
@@ -107,9 +107,12 @@ class Result(Document):
         """Raise CampaignFailedError if the verdict is `fail_on` or worse. With "never", only if the campaign broke."""
         is_bad = is_as_bad_as(self._deciding(), fail_on)
         if self._broke:
-            raise CampaignFailedError(f"campaign {self.campaign} broke off: {self._broke}")
+            raise_failed(
+                f"campaign {self.campaign} stopped unexpectedly: {self._broke}",
+                Outcome(self._deciding(), has_crashed=True),
+            )
         if is_bad and not self._dry_run:
-            raise CampaignFailedError(repr(self))
+            raise_failed(repr(self), Outcome(self._deciding()))
 
     def __repr__(self) -> str:
         return f"Campaign {self.campaign}: {self.verdict}. {sections.campaign_sentence(self._records)}"

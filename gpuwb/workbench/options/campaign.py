@@ -16,6 +16,7 @@ from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes.queries import choose_nodes
 from gpuwb.config.amd import Config, read_config
 from gpuwb.config.choices import Choice
+from gpuwb.config.durations import duration_s
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import build, split_names
 from gpuwb.files.reading import unwrap
@@ -31,7 +32,6 @@ QuarantineCap = Annotated[int, Meta(ge=1)]
 QUARANTINE_CAP = 3
 
 _LIVE_CONFIG = re.compile(r"(?:configmaps?|cm)/(.+)", re.IGNORECASE)
-_DURATION = re.compile(r"(?:(\d+(?:\.\d+)?)h)?(?:(\d+(?:\.\d+)?)m)?(?:(\d+(?:\.\d+)?)s?)?")
 # With the node's part, a Job's name must fit in 63 characters.
 _CAMPAIGN_NAME_LENGTH = 28
 
@@ -152,14 +152,13 @@ def _plain(value: Any) -> Any:
 def _deadline(text: str) -> datetime:
     now = datetime.now(UTC)
     try:
-        if duration := _DURATION.fullmatch(text.strip().lower()):
-            hours, minutes, seconds = (float(part or 0) for part in duration.groups())
-            deadline = now + timedelta(hours=hours, minutes=minutes, seconds=seconds)
+        if (seconds := duration_s(text)) is not None:
+            deadline = now + timedelta(seconds=seconds)
         else:
             deadline = datetime.fromisoformat(text.strip()).astimezone(UTC)
     except (ValueError, OverflowError) as error:
         raise UsageError(
-            f"the deadline {text!r} is neither a duration (90m, 2h30m, 600) nor a time (2030-01-31T06:00Z)"
+            f"the deadline {text!r} is neither a duration (90m, 2h30m, 1d, 600) nor a time (2030-01-31T06:00Z)"
         ) from error
     if deadline <= now:
         raise UsageError(f"the deadline {text} has passed")

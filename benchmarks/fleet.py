@@ -33,11 +33,12 @@ from gpuwb.cluster.client.informer import Informer
 from gpuwb.cluster.client.objects import Job, Pod
 from gpuwb.cluster.jobs.job import JOB_NAME_LABEL, JobPayload, PodSettings, job_manifest
 from gpuwb.cluster.results.record_store import deposit
+from gpuwb.config.options import Options
 from gpuwb.model.results.records import Origin
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.sandbox.control import Sandbox
 from gpuwb.sandbox.control_plane.programs import find_programs
-from gpuwb.workbench.options.campaign import Options
+from gpuwb.workbench.options.campaign import request_for
 
 _RESOURCES = {"nodes": NODES, "pods": PODS, "events": EVENTS}
 _METHODS = ("raw fetch", "gpuwb", "typed models", "kubectl")
@@ -158,7 +159,7 @@ class _InstantAgent:
 
 
 def _assignments(cluster: Cluster, name: str) -> list[JobPayload]:
-    plan = plan_cluster(cluster, Options(recipe="mem", campaign=name).request(cluster.read_config))
+    plan = plan_cluster(cluster, request_for(Options(recipe="mem", campaign=name), cluster.read_config))
     return [Launcher(cluster, plan, None).payload(step, None) for step in plan.steps]
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from gpuwb.automation.notebooks import run_notebook
 from gpuwb.automation.parameters import NAME_PARAMETERS, Parameters
 from gpuwb.automation.reported import run_reported, watch_reported
+from gpuwb.config.options import Options, WatchOptions
 from gpuwb.errors import GpuwbError, UsageError, suggestion
 from gpuwb.files.fields import build
 from gpuwb.files.places import shipped
@@ -20,8 +21,6 @@ from gpuwb.files.text import without_secrets
 from gpuwb.model.names import dated
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.report_files import report_path
-from gpuwb.workbench.options.campaign import Options
-from gpuwb.workbench.options.watch import WatchOptions
 
 _OPTIONS: dict[str, type[Struct]] = {"manual_campaign": Options, "auto_campaign": WatchOptions}
 _WORDS = {"True": True, "False": False, "None": None}

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from typing import Any, TextIO
 import msgspec
 
 from gpuwb.archive.publishing import publish_reports
+from gpuwb.automation.parameters import PREPARED_FILE_VARIABLE
 from gpuwb.automation.redaction import redacted
 from gpuwb.errors import GpuwbError
 from gpuwb.files.places import shipped
@@ -26,12 +28,16 @@ from gpuwb.workbench.handles.documents import OUTCOME_FILE_VARIABLE, CampaignFai
 
 # nbclient gives up if a cell's outputs come more than 4 s after its end, which a large table on a busy machine does.
 _OUTPUT_PATIENCE_S = 300
+_PREPARED = "prepared.pickle"
 
 
-def run_notebook(name: str, parameters: Mapping[str, Any], report: Path, progress: TextIO | None = None) -> str | None:
+def run_notebook(
+    name: str, parameters: Mapping[str, Any], report: Path, progress: TextIO | None = None, prepared: object = None
+) -> str | None:
     """Leave the executed notebook beside its report. Returns why it broke, if it did.
 
     `name` is one of ours, or an absolute path less its `.ipynb`. Raises GpuwbError if a file cannot be written.
+    `prepared` is what the caller has worked out already. The notebook gets it from `Parameters.prepared`.
     SIGINT or SIGTERM cancels the campaign, and the notebook runs on to show what was found. A second one kills it.
     """
     import nbformat
@@ -43,6 +49,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any], report: Path, progres
     values = json.loads(json.dumps(dict(parameters), default=str))
     try:
         with tempfile.TemporaryDirectory(prefix="gpuwb-") as folder:
+            Path(folder, _PREPARED).write_bytes(pickle.dumps(prepared))
             notebook, trouble = _execute(source, values, Path(folder), progress)
     except OSError as error:
         raise GpuwbError(f"cannot start a kernel for {source.name}: {error.strerror or error}") from error
@@ -100,7 +107,12 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         closing.callback(ensure_event_loop().close)
         try:
             kernel.start_kernel(
-                env={**os.environ, STOP_FILE_VARIABLE: str(stop_file), OUTCOME_FILE_VARIABLE: str(outcome_file)},
+                env={
+                    **os.environ,
+                    STOP_FILE_VARIABLE: str(stop_file),
+                    OUTCOME_FILE_VARIABLE: str(outcome_file),
+                    PREPARED_FILE_VARIABLE: str(folder / _PREPARED),
+                },
                 stdout=sys.__stderr__,
                 # Or IPython would keep each cell, parameters and all, in the user's home folder.
                 extra_arguments=["--HistoryManager.hist_file=:memory:"],

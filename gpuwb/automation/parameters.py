@@ -2,24 +2,29 @@
 
 import ast
 import itertools
+import os
+import pickle
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from gpuwb.config.options import Options, WatchOptions
 from gpuwb.errors import UsageError, suggestion
 from gpuwb.files.fields import build
 from gpuwb.workbench.facade import Workbench, connect, connection_of, local
 from gpuwb.workbench.handles.campaigns import Plan, stored_plan
 from gpuwb.workbench.handles.documents import Analysis, FailOn
-from gpuwb.workbench.options.campaign import Options, node_names
-from gpuwb.workbench.options.watch import WatchOptions
+from gpuwb.workbench.handles.launch import Launch
+from gpuwb.workbench.options.campaign import node_names
 
 # papermill would read 001 as the number 1, and 1e5 as 100000.0.
 NAME_PARAMETERS = (
     *("nodes", "context", "namespace", "recipe", "campaign"),
     *("attach", "selector", "pool", "before", "after"),
 )
+PREPARED_FILE_VARIABLE = "GPUWB_PREPARED_FILE"
 _INJECTED = "# Parameters\n"
 
 
@@ -68,8 +73,16 @@ class Parameters:
             runtime_class=chosen.runtime_class,
         )
 
+    @property
+    def prepared(self) -> Any:
+        """What the command that runs this notebook has worked out already. None under plain papermill."""
+        path = os.environ.get(PREPARED_FILE_VARIABLE)
+        return pickle.loads(Path(path).read_bytes()) if path else None
+
     def plan(self, workbench: Workbench) -> Plan:
         """A new campaign's; or, with `attach`, that of one which has been started."""
+        if prepared := self.prepared:
+            return Plan(Launch(connection_of(workbench), *prepared))
         if attach := self.given("attach").get("attach"):
             return stored_plan(connection_of(workbench), attach, node_names(self.given("nodes").get("nodes")))
         return workbench.plan(**self.given(*Options.__struct_fields__))

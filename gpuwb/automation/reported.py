@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuwb.automation.notebooks import run_notebook
 from gpuwb.automation.parameters import Parameters
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import GpuwbError
 from gpuwb.files.writing import replace_file
 from gpuwb.model.names import dated, shorten
@@ -23,7 +24,6 @@ from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.handles.watch import Watch, WatchSummary
 from gpuwb.workbench.options.campaign import parse_options
-from gpuwb.workbench.options.watch import WatchOptions
 
 _NOTEBOOK = "manual_campaign"
 _WHERE = ("context", "namespace", "local")
@@ -52,15 +52,18 @@ def run_reported(
         launch_of(plan).check()
     path = report_path(report, plan.campaign)
     naming = {"attach": plan.campaign} if "attach" in given else {"campaign": plan.campaign}
+    launch = launch_of(plan)
     try:
-        trouble = run_notebook(_NOTEBOOK, given | naming, path, progress)
+        trouble = run_notebook(
+            _NOTEBOOK, given | naming, path, progress, (launch.data, launch.is_stored, launch.is_finished)
+        )
         if per_node and not (trouble or parameters.dry_run):
             where = {name: given[name] for name in _WHERE if name in given}
             trouble = _report_each_node(list(plan.table()["node"]), where | {"attach": plan.campaign}, path)
     except GpuwbError as error:
         # A report that cannot be written must not take the results with it.
         trouble = str(error)
-    result = plan.run(dry_run=True) if parameters.dry_run else launch_of(plan).outcome(trouble)
+    result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(trouble)
     return Reported(result, path, trouble)
 
 

@@ -73,7 +73,7 @@ def compare(
     chosen = flags.reader(context, namespace, local)
     found = chosen.compare(before, after, tolerance=tolerance)
     values = {"before": before, "after": after, "tolerance": tolerance}
-    path = _through_notebook("compare", values | {"context": context, "namespace": namespace}, chosen, report)
+    path = _through_notebook("compare", values | {"context": context, "namespace": namespace}, chosen, found, report)
     print_frame(found.table(), output, ("state", "node", "gpu", "uuid", "rate", "change_percent", "finding"))
     _conclude(found, path, export)
     raise typer.Exit(found.exit_status)
@@ -95,7 +95,7 @@ def fleet_report(
     chosen = flags.reader(context, namespace, local)
     found = chosen.fleet_report(days=days, device=device)
     values = {"days": days, "device": device, "context": context, "namespace": namespace}
-    path = _through_notebook("fleet_report", values, chosen, report)
+    path = _through_notebook("fleet_report", values, chosen, found, report)
     print_frame(found.table(), output, ("state", "node", "gpu", "uuid", "opened", "closed_by", "reason"))
     _conclude(found, path, export)
     raise typer.Exit(found.exit_status if exit_code else 0)
@@ -118,14 +118,16 @@ def evidence(
         print_rows([{"path": str(path)}], ["path"], output)
 
 
-def _through_notebook(name: str, values: Mapping[str, Any], chosen: "Workbench", report: str | None) -> Path:
+def _through_notebook(
+    name: str, values: Mapping[str, Any], chosen: "Workbench", found: "Analysis", report: str | None
+) -> Path:
     from gpuwb.automation.notebooks import run_notebook
     from gpuwb.views.html.report_files import report_path
     from gpuwb.workbench.facade import connection_of
 
     path = report_path(report, dated(f"{name}-"))
     given = {key: value for key, value in values.items() if value is not None}
-    if trouble := run_notebook(name, given | {"local": connection_of(chosen).remote is None}, path):
+    if trouble := run_notebook(name, given | {"local": connection_of(chosen).remote is None}, path, prepared=found):
         raise GpuwbError(f"the notebook behind {path} broke: {trouble}")
     return path
 

@@ -9,6 +9,7 @@ import typer
 from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
 from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.config.options import Options
 from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.model.results.verdicts import FailOn
 
@@ -18,33 +19,11 @@ PerNode = Annotated[bool, typer.Option("--report-per-node", help="Also leave a n
 
 
 @app.command()
+@flags.with_options(Options)
 def run(
     recipe: flags.Recipe = None,
-    node: flags.Nodes = None,
-    selector: flags.Selector = None,
-    pool: Annotated[str | None, typer.Option(help="Only the nodes that this node pool has now.")] = None,
     local: flags.Local = False,
-    device: flags.Device = None,
-    gpus: flags.Gpus = None,
-    config: flags.Config = None,
-    iterations: flags.Iterations = None,
-    stop_on_failure: flags.StopOnFailure = None,
-    timeout: flags.Timeout = None,
-    expect_gpus: flags.ExpectGpus = None,
-    wait: Annotated[float | None, typer.Option(help="Seconds to wait for a busy node before skipping it.")] = None,
-    tolerate: flags.Tolerate = None,
-    allow_skipped: Annotated[bool, typer.Option("--allow-skipped", help="Exit 0 past skipped GPUs.")] = False,
     fail_on: flags.FailOn = FailOn.FAIL,
-    max_nodes: Annotated[int | None, typer.Option(help="Nodes to test at once: 50 by default.")] = None,
-    max_per_group: Annotated[int | None, typer.Option(help="Nodes to test at once in each pool, or group.")] = None,
-    group_by: Annotated[str | None, typer.Option(help="The label that makes a group, such as a rack's.")] = None,
-    gpu_hours: Annotated[float | None, typer.Option(help="Skip the nodes that do not fit this budget.")] = None,
-    deadline: Annotated[str | None, typer.Option(help="End by then: 90m, 2h, or an ISO 8601 time.")] = None,
-    max_failures: Annotated[int | None, typer.Option(help="Start nothing new once so many nodes have failed.")] = None,
-    quarantine: flags.Quarantine = False,
-    max_quarantined: flags.MaxQuarantined = None,
-    dialect: flags.Dialect = None,
-    campaign: Annotated[str | None, typer.Option(help="A name for the campaign.")] = None,
     dry_run: flags.DryRun = False,
     detach: Annotated[bool, typer.Option("--detach", help="Start every node's test, and leave.")] = False,
     report: flags.Report = None,
@@ -56,11 +35,13 @@ def run(
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
+    **options: Any,
 ) -> None:
     """Test nodes' GPUs, and write a report. It executes the campaign notebook."""
-    # The other flags are the notebook's parameters, under the same names.
-    own = ("node", "fail_on", "detach", "report", "report_per_node", "publish", "output")
-    values = {name: value for name, value in locals().items() if name not in (*own, "own")} | {"nodes": node or None}
+    # These are the notebook's parameters, under the same names.
+    values = options | {"recipe": recipe, "nodes": options["nodes"] or None, "local": local, "dry_run": dry_run}
+    values |= {"context": context, "namespace": namespace}
+    values |= {"image": image, "pull_secrets": pull_secrets, "runtime_class": runtime_class}
 
     from gpuwb.automation.parameters import Parameters
     from gpuwb.errors import UsageError

@@ -3,12 +3,13 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gpuwb.cli import flags
 from gpuwb.cli.printing import RESULT_BRIEF, Format, print_rows, say
+from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
 from gpuwb.model.results.verdicts import FailOn, worst
@@ -20,18 +21,13 @@ app = typer.Typer()
 
 
 @app.command()
+@flags.with_options(Options, "device", "gpus", "config", "iterations", "stop_on_failure", "timeout", "expect_gpus")
 def check(
     recipe: flags.Recipe = None,
-    device: flags.Device = None,
-    gpus: flags.Gpus = None,
-    config: flags.Config = None,
-    iterations: flags.Iterations = None,
-    stop_on_failure: flags.StopOnFailure = None,
-    timeout: flags.Timeout = None,
-    expect_gpus: flags.ExpectGpus = None,
     fail_on: flags.FailOn = FailOn.FAIL,
     on_error: Annotated[str, typer.Option(help="For a pre-start check with no verdict: hold or allow.")] = "hold",
     output: flags.Output = Format.TABLE,
+    **options: Any,
 ) -> None:
     """Test this machine's GPUs, with no notebook. This is what a campaign's Jobs and pre-start checks execute."""
     from gpuwb.cluster.jobs.job import PAYLOAD_VARIABLE
@@ -53,16 +49,18 @@ def check(
 
             choice = Choice(
                 recipe=recipe,
-                iterations=iterations,
-                stop_on_failure=stop_on_failure,
-                timeout_s=timeout,
-                device_ids=None if gpus is None else split_names([gpus]),
+                iterations=options["iterations"],
+                stop_on_failure=options["stop_on_failure"],
+                timeout_s=options["timeout"],
+                device_ids=None if options["gpus"] is None else split_names([options["gpus"]]),
                 trigger=trigger_of_environment(),
             )
             if policy is OnError.ALLOW and choice.trigger is not Trigger.PRE_START:
                 raise UsageError("--on-error allow is for a pre-start check: set TEST_TRIGGER=PRE_START_JOB_CHECK")
-            backend = build(Backend, device or Backend.CUDA, "--device")
-            records = run_standalone(choice, config, backend, expect_gpus, fail_on, stop, _narrator())
+            backend = build(Backend, options["device"] or Backend.CUDA, "--device")
+            records = run_standalone(
+                choice, options["config"], backend, options["expect_gpus"], fail_on, stop, _narrator()
+            )
     print_rows([row for record in records for row in result_rows(record)], RESULT_COLUMNS, output, RESULT_BRIEF)
     verdicts = [row.verdict for record in records for row in record.gpus]
     raise typer.Exit(1 if fail_on.fails(verdicts) else exit_status(worst(record.verdict for record in records), policy))

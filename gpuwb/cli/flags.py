@@ -1,18 +1,29 @@
 """The flags that several commands share."""
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import typer
+from msgspec import Struct
 
 from gpuwb.cli.printing import Format, say
+from gpuwb.config.options import Options, declared
 from gpuwb.errors import UsageError
 from gpuwb.model.results import verdicts
 
 if TYPE_CHECKING:
     from gpuwb.workbench.facade import Workbench
+
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_REPEATED = ("nodes", "tolerate")
+_declared = cache(declared)
 
 
 def _set_publish(url: str | None) -> str | None:
@@ -29,6 +40,41 @@ def _not_blank(option: typer.CallbackParam, value: str | None) -> str | None:
     return value
 
 
+def help_of(kind: type[Struct], name: str) -> str:
+    _, default, about = _declared(kind)[name]
+    return f"{about.help} Default: {default}." if default else about.help
+
+
+def with_options(kind: type[Struct], *only: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each declared option. It takes them as `**options`, with None for one not given."""
+
+    def decorate(command: Command) -> Command:
+        own = [one for one in inspect.signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]
+        added = [
+            _flag(kind, name) for name in only or kind.__struct_fields__ if _declared(kind)[name].about.flags != ()
+        ]
+        # The command's own argument stays first, and the flags that every command has stay last.
+        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (*own[:1], *added, *own[1:])]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {one.name: one.annotation for one in parameters}
+        return command
+
+    return decorate
+
+
+def _flag(kind: type[Struct], name: str) -> inspect.Parameter:
+    hint, default, about = _declared(kind)[name]
+    base = get_args(hint)[0] if get_origin(hint) in (Union, UnionType) else hint
+    # All else is taken as text, and is checked as the library's and the notebooks' values are.
+    typed: Any = base if base in (bool, int, float) else list[str] if name in _REPEATED else str
+    names = about.flags or (f"--{name.replace('_', '-')}",)
+    option = typer.Option(*names, help=help_of(kind, name), callback=_not_blank if name == "selector" else None)
+    annotation = Annotated[typed | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=False if default is False else None, annotation=annotation
+    )
+
+
 Publish = Annotated[
     str | None, typer.Option(callback=_set_publish, help="Copy reports and records to a folder, gs://, s3:// or az://.")
 ]
@@ -38,31 +84,21 @@ Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", callback=_not_blank, help="gpuwb's namespace: gpuwb by default.")
 ]
 Selector = Annotated[
-    str | None, typer.Option("--selector", "-l", callback=_not_blank, help="Choose nodes by label, as in kubectl.")
+    str | None, typer.Option("--selector", "-l", callback=_not_blank, help=help_of(Options, "selector"))
 ]
-Nodes = Annotated[list[str] | None, typer.Option("--node", help="A node by name. Repeat it, or use commas.")]
+Nodes = Annotated[list[str] | None, typer.Option("--node", help=help_of(Options, "nodes"))]
 Local = Annotated[bool, typer.Option("--local", help="This machine, with no cluster.")]
 From = Annotated[Path | None, typer.Option("--from", help="Read kubectl's saved output, with no cluster.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")]
 Report = Annotated[str | None, typer.Option("--report", help="The HTML file to write, or a folder for it.")]
 
-Recipe = Annotated[str | None, typer.Argument(help="A name from `gpuwb recipes`, or a YAML file. Default: gst_single.")]
-Device = Annotated[str | None, typer.Option(help="cuda (NVIDIA or AMD GPUs; the default), cpu or sim.")]
-Gpus = Annotated[str | None, typer.Option(help="Only these GPUs, by host index or UUID: 0,2.")]
-Config = Annotated[str | None, typer.Option(help="AMD's config.json, a manifest of it, or configmap/NAME.")]
-Iterations = Annotated[int | None, typer.Option(help="How many times to run the recipe.")]
-Timeout = Annotated[int | None, typer.Option(help="Seconds for each iteration. By default it follows from the recipe.")]
-StopOnFailure = Annotated[
-    bool | None, typer.Option("--stop-on-failure/--keep-going", help="Whether a failed iteration is the last.")
-]
+Recipe = Annotated[str | None, typer.Argument(help=help_of(Options, "recipe"))]
+Device = Annotated[str | None, typer.Option(help=help_of(Options, "device"))]
+Timeout = Annotated[int | None, typer.Option(help=help_of(Options, "timeout"))]
 FailOn = Annotated[
     verdicts.FailOn, typer.Option(case_sensitive=False, help="With warn, a warning exits 1, as a failure does.")
 ]
-ExpectGpus = Annotated[int | None, typer.Option(help="Fail a node that has fewer GPUs.")]
-Dialect = Annotated[str | None, typer.Option(help="Names of labels and Events: gpuwb, amd or amd-1.4.")]
-Tolerate = Annotated[list[str] | None, typer.Option(help="Test despite the taint KEY[=VALUE][:EFFECT].")]
-Quarantine = Annotated[bool, typer.Option("--quarantine", help="Keep new pods off each node that fails.")]
-MaxQuarantined = Annotated[int | None, typer.Option(help="Quarantine no more once so many nodes are: 3 by default.")]
+Tolerate = Annotated[list[str] | None, typer.Option(help=help_of(Options, "tolerate"))]
 
 Image = Annotated[str | None, typer.Option(help="The node image. {flavour} in it becomes cuda12, cuda13 or rocm.")]
 PullSecrets = Annotated[list[str] | None, typer.Option("--pull-secret", help="A Secret with which to pull the image.")]

@@ -1,13 +1,14 @@
 """The commands that guard a fleet: watch, quarantine and release."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gpuwb.cli import flags, health
+from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
 from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
 from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.model.results.verdicts import FailOn
@@ -19,40 +20,11 @@ Reason = Annotated[str, typer.Option(help="Why, for the record.")]
 
 
 @app.command()
+@flags.with_options(WatchOptions)
 def watch(
     once: Annotated[bool, typer.Option("--once", help="One pass, through the notebook, with a report.")] = False,
-    duration: Annotated[float | None, typer.Option(help="Like --once, polling for so many seconds.")] = None,
     fail_on: flags.FailOn = FailOn.FAIL,
-    interval: Annotated[float | None, typer.Option(help="Seconds between polls: 30 by default.")] = None,
-    cooldown: Annotated[float | None, typer.Option(help="Seconds between two tests of a GPU: 1800 by default.")] = None,
-    selector: flags.Selector = None,
     local: flags.Local = False,
-    config: flags.Config = None,
-    device_config: Annotated[str | None, typer.Option(help="An AMD DeviceConfig: a file, or its name.")] = None,
-    recipe: Annotated[str | None, typer.Option(help="The recipe to run, in place of the one in --config.")] = None,
-    timeout: flags.Timeout = None,
-    device: flags.Device = None,
-    dialect: flags.Dialect = None,
-    route: Annotated[
-        str | None,
-        typer.Option(
-            help="To a withdrawn GPU: runtime-class, default-runtime, volume-mounts, cdi, management, gke or amd."
-        ),
-    ] = None,
-    tolerate: flags.Tolerate = None,
-    max_nodes: Annotated[int | None, typer.Option(help="Nodes to test at once: 10 by default.")] = None,
-    max_unhealthy: Annotated[
-        int | None, typer.Option(help="Start no test if more nodes turn unhealthy at once.")
-    ] = None,
-    quarantine: flags.Quarantine = False,
-    max_quarantined: flags.MaxQuarantined = None,
-    new_nodes: Annotated[str | None, typer.Option(help="Test each node that joins with this recipe.")] = None,
-    prometheus: health.Prometheus = None,
-    exporter_selector: health.ExporterSelector = None,
-    exporter_port: health.ExporterPort = None,
-    requests_per_second: health.RequestsPerSecond = None,
-    prune: Annotated[bool, typer.Option("--prune", help="Prune old records. Only if GPUWB_HOME lasts.")] = False,
-    listen: Annotated[str | None, typer.Option(help="Serve /healthz and /metrics at [HOST:]PORT.")] = None,
     report: flags.Report = None,
     publish: flags.Publish = None,
     image: flags.Image = None,
@@ -61,16 +33,18 @@ def watch(
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
+    **options: Any,
 ) -> None:
     """Test each GPU that turns unhealthy, once for each incident."""
-    # The other flags are the notebook's parameters, under the same names.
-    values = {name: value for name, value in locals().items() if name not in ("once", "report", "publish", "output")}
+    # These are the notebook's parameters, under the same names.
+    values = options | {"local": local, "context": context, "namespace": namespace}
+    values |= {"image": image, "pull_secrets": pull_secrets, "runtime_class": runtime_class}
     values["fail_on"] = flags.notebook_fail_on(fail_on)
 
     from gpuwb.automation.reported import watch_for_ever, watch_reported
 
     flags.refuse_blank(values)
-    if not once and duration is None:
+    if not once and options["duration"] is None:
         if fail_on is FailOn.WARN:
             raise UsageError("--fail-on sets the exit status of a watch that ends: add --once or --duration")
         print_frame(watch_for_ever(values, report, sys.stderr).table(), output, RESULT_BRIEF)

@@ -8,14 +8,15 @@ import typer
 from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
 from gpuwb.cli.printing import Format, print_frame
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
 
 app = typer.Typer()
 
-Prometheus = Annotated[str | None, typer.Option(help="Read the exporters' series from this server, by URL.")]
-ExporterSelector = Annotated[str | None, typer.Option(help="The labels of the exporters' pods, if they are unusual.")]
-ExporterPort = Annotated[int | None, typer.Option(help="The exporters' port, if it is not 9400 (NVIDIA) or 5000.")]
-RequestsPerSecond = Annotated[float | None, typer.Option(help="The most exporters to ask in a second. Default: 50.")]
+Prometheus = Annotated[str | None, typer.Option(help=flags.help_of(WatchOptions, "prometheus"))]
+ExporterSelector = Annotated[str | None, typer.Option(help=flags.help_of(WatchOptions, "exporter_selector"))]
+ExporterPort = Annotated[int | None, typer.Option(help=flags.help_of(WatchOptions, "exporter_port"))]
+RequestsPerSecond = Annotated[float | None, typer.Option(help=flags.help_of(WatchOptions, "requests_per_second"))]
 
 _BRIEF = ("node", "gpu", "uuid", "pci", "state", "xids", "workload", "findings", "next_step")
 

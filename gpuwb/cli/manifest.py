@@ -200,9 +200,9 @@ def _watch_arguments(words: list[str]) -> tuple[list[str], dict[str, str]]:
     from gpuwb.automation.carried_files import take_files
     from gpuwb.cli import guarding
     from gpuwb.cluster.client.selectors import parse_selector
+    from gpuwb.config.options import WatchOptions
     from gpuwb.files.fields import build, split_names
     from gpuwb.model.nodes.taints import parse_taint
-    from gpuwb.workbench.options.watch import WatchOptions
 
     group: Any = typer.main.get_command(guarding.app)
     command = group.commands["watch"]

@@ -6,31 +6,24 @@ from typing import Any
 import ipywidgets as widgets
 import msgspec
 
+from gpuwb.config.options import Options, declared
 from gpuwb.console import parts
 from gpuwb.console.state import Action, ConsoleState
 from gpuwb.files.fields import split_names
 from gpuwb.model.results.cases import Backend
 from gpuwb.workbench.offline import recipes
-from gpuwb.workbench.options.campaign import Options, live_config_name, parse_options
+from gpuwb.workbench.options.campaign import live_config_name, parse_options
 from gpuwb.workbench.options.frames import rows_of
 
 _FIRST_RECIPE = "gst_single"
 # By option: its label, and what holds while it is blank.
-_MAIN = {"iterations": ("Iterations", "1"), "timeout": ("Timeout, seconds", "from the recipe")}
-_MORE = {
-    "recipe": ("Recipe file", "a YAML file of your own"),
-    "config": ("AMD test config", "a file, or configmap/NAME"),
-    "gpus": ("GPUs by index or UUID", "0,2"),
-    "expect_gpus": ("GPUs expected on a node", "any number"),
+_FIELDS = {
+    name: (about.field[0], about.field[1] or str(default))
+    for name, (_, default, about) in declared(Options).items()
+    if about.field
 }
-_FLEET = {
-    "wait": ("Wait if busy, seconds", "0"),
-    "tolerate": ("Tolerate taints", "KEY[=VALUE][:EFFECT]"),
-    "max_nodes": ("Nodes at once", str(Options().max_nodes)),
-    "max_failures": ("Stop after failed nodes", "never"),
-    "gpu_hours": ("Budget, GPU-hours", "none"),
-    "deadline": ("Deadline", "90m, 2h or a time"),
-}
+_MAIN = ("iterations", "timeout")
+_ONLY_IN_A_CLUSTER = ("wait", "tolerate", "max_nodes", "max_failures", "gpu_hours", "deadline")
 
 
 class Settings:
@@ -39,8 +32,9 @@ class Settings:
         self._recipes = {row["recipe"]: row for row in rows_of(recipes())}
         self._recipe, self._about = parts.choice("Recipe", self._recipes.keys(), value=_FIRST_RECIPE), widgets.HTML()
         self._device = parts.choice("Device", [("default", None), *((item.value, item.value) for item in Backend)])
-        more = _MORE | (_FLEET if state.site.remote else {})
-        self._fields = {name: parts.field(*texts) for name, texts in (_MAIN | more).items()}
+        left_out = () if state.site.remote else _ONLY_IN_A_CLUSTER
+        more = [name for name in _FIELDS if name not in (*_MAIN, *left_out)]
+        self._fields = {name: parts.field(*_FIELDS[name]) for name in (*_MAIN, *more)}
         self._keep_going = parts.tick("Go on after a failed iteration")
         self._quarantine = parts.tick("Quarantine nodes that fail")
         parts.reveal(self._quarantine, state.site.remote)

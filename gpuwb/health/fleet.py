@@ -12,10 +12,13 @@ from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.client.selectors import parse_selector
 from gpuwb.cluster.nodes.exporters import AMD_PORT, NVIDIA_PORT, Exporter, exporters_among
 from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
 from gpuwb.health.node import judge_node
 from gpuwb.health.rules.findings import GpuHealth, NodeHealth, State, silence
+from gpuwb.health.rules.observations import Observation
 from gpuwb.health.sources.prometheus import Prometheus
+from gpuwb.health.sources.registry import HEALTH_SOURCES
 from gpuwb.health.sources.scraping import Scrape, Scraper, query_fleet
 from gpuwb.model.results.records import Gpu
 
@@ -37,7 +40,7 @@ class Sources(Struct, frozen=True, kw_only=True):
     exporter_port: int | None = None
     # A DeviceConfig's, which says nothing of NVIDIA nodes.
     amd_exporter_port: int | None = None
-    requests_per_second: float = 50
+    requests_per_second: float = WatchOptions().requests_per_second
 
     def __post_init__(self) -> None:
         for port in (self.exporter_port, self.amd_exporter_port):
@@ -53,6 +56,7 @@ class FleetReader:
         self._sources = sources
         self._prometheus = Prometheus(sources.prometheus) if sources.prometheus else None
         self._scraper = Scraper(api, sources.requests_per_second)
+        self._registered = [make(api) for make in HEALTH_SOURCES]
 
     def read(self, nodes: Sequence[GpuNode], pods: Iterable[Pod]) -> list[NodeHealth]:
         """In the order of `nodes`. It lists nothing itself, and whatever fails becomes a node's trouble.
@@ -64,8 +68,14 @@ class FleetReader:
         for pod in pods:
             on_node[pod.spec.node_name].append(pod)
         scrapes = self._scrape(nodes, exporters_among(pods, self._sources.exporter_selector))
+        said = [source.read(nodes) for source in self._registered]
         return [
-            _judge(node, scrapes.get(node.name, _NO_EXPORTER if node.ready else _NOT_READY), on_node[node.name])
+            _judge(
+                node,
+                scrapes.get(node.name, _NO_EXPORTER if node.ready else _NOT_READY),
+                on_node[node.name],
+                (seen for by_node in said for seen in by_node.get(node.name, ())),
+            )
             for node in nodes
         ]
 
@@ -81,9 +91,9 @@ class FleetReader:
         return replace(exporter, port=chosen or exporter.port or (AMD_PORT if is_amd else NVIDIA_PORT))
 
 
-def _judge(node: GpuNode, scrape: Scrape, pods: Sequence[Pod]) -> NodeHealth:
+def _judge(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Iterable[Observation]) -> NodeHealth:
     try:
-        return judge_node(node, scrape, pods)
+        return judge_node(node, scrape, pods, observed)
     except Exception as error:  # One odd node must not blind a watcher to all the others.
         _log.debug("cannot judge %s", node.name, exc_info=True)
         why = silence("gpuwb", f"cannot make sense of this node: {error!r}")

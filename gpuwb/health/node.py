@@ -1,7 +1,7 @@
 """One node's health: its cards, with what the exporter and the API say of each."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from gpuwb.health.rules.findings import HealthFinding, NodeHealth, State, silenc
 from gpuwb.health.rules.observations import Observation, filled, in_host_order
 from gpuwb.health.sources import cluster_state
 from gpuwb.health.sources.scraping import Scrape
+from gpuwb.model.gpus import identity
 from gpuwb.model.gpus.xids import IGNORED_BY_PLUGIN
 from gpuwb.model.results.records import Gpu
 
@@ -20,15 +21,17 @@ _ABSENT = "absent"
 _MOST_CARDS = 1024
 
 
-def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod]) -> NodeHealth:
-    """`pods` are those of this node."""
+def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Iterable[Observation] = ()) -> NodeHealth:
+    """`pods` are those of this node, and `observed` is what the registered sources say of it."""
     running = [pod for pod in pods if not pod.finished]
     cards = _Cards(node, scrape)
     silences = [scrape] if isinstance(scrape, HealthFinding) else []
-    for observation in cluster_state.labelled_unhealthy(node):
-        cards.add(observation)
-    for finding in cluster_state.condition_findings(node):
-        cards.add_about_node(finding)
+    for observation in observed:
+        if observation.gpu != Gpu():
+            cards.add(observation)
+            continue
+        for finding in observation.findings:
+            cards.add_about_node(finding)
     # A plugin that stops takes all its devices with it, and the kubelet then calls each one unhealthy.
     is_restarting = node.unusable is not None and not (node.capacity and all(map(_is_suspect, cards.known)))
     for observation in cluster_state.allocated_devices(running):
@@ -64,7 +67,7 @@ class _Cards:
         self.unplaced = Observation(Gpu())
 
     def add(self, observation: Observation, *, is_trusted: bool = True) -> None:
-        matches = [card for card in self.known if _is_same_card(card.gpu, observation.gpu)]
+        matches = [card for card in self.known if identity.matches(card.gpu, observation.gpu)]
         nameless = [card for card in self.known if not (card.gpu.uuid or card.gpu.serial)]
         if not matches and len(self.known) == 1 and (is_trusted or nameless):
             matches = self.known
@@ -121,7 +124,7 @@ def _with_unlisted(node: GpuNode, exported: list[Observation]) -> list[Observati
     """Every card of the node: those on the exporter's page, then those that tests have seen, then bare slots."""
     unlisted = list(status_of(node.source).gpus) if node.sharing != "mig" else []
     for card in exported:
-        tested = [gpu for gpu in unlisted if _is_same_card(card.gpu, replace(gpu, index=None))]
+        tested = [gpu for gpu in unlisted if identity.matches(card.gpu, replace(gpu, index=None))]
         if len(tested) == 1:
             # AMD's exporter has UUIDs of its own, and tests know a card by the driver's.
             card.gpu = filled(replace(card.gpu, uuid=tested[0].uuid), replace(tested[0], index=None))
@@ -147,15 +150,6 @@ def _with_unlisted(node: GpuNode, exported: list[Observation]) -> list[Observati
     for card in cards:
         card.gpu = filled(card.gpu, Gpu(vendor=node.vendor, model=node.model))
     return cards
-
-
-def _is_same_card(card: Gpu, other: Gpu) -> bool:
-    """By the best name that both have."""
-    for name in ("uuid", "pci", "serial", "index"):
-        one, another = getattr(card, name), getattr(other, name)
-        if one is not None and another is not None and (one == another or (name, card.vendor) != ("uuid", "amd")):
-            return bool(one == another)
-    return False
 
 
 def _is_suspect(card: Observation) -> bool:

@@ -11,12 +11,16 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, ApiError
+from gpuwb.cluster.client.api import ApiError
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import ConfigMap, Job, Meta, Named
-from gpuwb.cluster.jobs.job import RETENTION_S, TESTS
+from gpuwb.cluster.client.objects import ConfigMap, Meta
+from gpuwb.cluster.jobs.job import RETENTION_S
+from gpuwb.cluster.jobs.queries import (
+    list_jobs,
+)
 from gpuwb.cluster.nodes.node_labels import status_of
 from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.results import config_maps
 from gpuwb.cluster.results.events import collect_events
 from gpuwb.cluster.results.journal import ENTRIES, open_entry
 from gpuwb.cluster.results.record_store import PLAN_FORMAT, PLAN_KEY, PLAN_PREFIX, PLANS, RECORDS, open_record
@@ -30,8 +34,6 @@ from gpuwb.model.results.packing import UnreadableRecordError, check_time, infla
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
-# Up to this many new records are fetched one by one; beyond, one listing is cheaper.
-_FEW = 50
 _MOST_NAMED = 10
 _MARKINGS = (Happening.QUARANTINED, Happening.RELEASED)
 
@@ -99,7 +101,9 @@ def sync_records(cluster: Cluster, history: History) -> list[str]:
     synced = history.synced()
     passed_over: list[str] = []
     for selector, take in ((RECORDS, _take_records), (ENTRIES, _take_entries)):
-        for page in _pages(cluster, selector, [item for item in _stored(cluster, selector) if item.uid not in synced]):
+        for page in config_maps.fetch_pages(
+            cluster, selector, [item for item in config_maps.list_metadata(cluster, selector) if item.uid not in synced]
+        ):
             taken = take(history, page)
             passed_over += (stored.metadata.name for stored in page if stored.metadata.uid not in taken)
     return passed_over
@@ -115,7 +119,7 @@ def secure(cluster: Cluster, history: History, items: Sequence[Meta], *, dry_run
     secured: set[str] = set()
     for selector, take in ((RECORDS, _take_records), (ENTRIES, _take_entries), (PLANS, take_plans)):
         of_kind = [item for item in items if f"{keys.KIND}={item.labels.get(keys.KIND)}" == selector]
-        for page in _pages(cluster, selector, of_kind):
+        for page in config_maps.fetch_pages(cluster, selector, of_kind):
             secured.update(take(history, page))
     if secured:
         history.verify()
@@ -156,20 +160,6 @@ def readable(stored: Iterable[ConfigMap], read: Callable[[ConfigMap], T]) -> Ite
             _log.warning("the record %s is ignored: %s", item.metadata.name, error)
 
 
-def _stored(cluster: Cluster, selector: str) -> list[Meta]:
-    items = cluster.api.items(cluster.path(CONFIG_MAPS), Named, {"labelSelector": selector}, metadata_only=True)
-    return [item.metadata for item in items]
-
-
-def _pages(cluster: Cluster, selector: str, wanted: Sequence[Meta]) -> Iterator[list[ConfigMap]]:
-    if len(wanted) > _FEW:
-        uids = {item.uid for item in wanted}
-        for page, _ in cluster.api.pages(cluster.path(CONFIG_MAPS), ConfigMap, {"labelSelector": selector}):
-            yield [stored for stored in page if stored.metadata.uid in uids]
-    elif wanted:
-        yield list(filter(None, (cluster.api.find(cluster.path(CONFIG_MAPS, item.name), ConfigMap) for item in wanted)))
-
-
 def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry_run: bool = False) -> list[Meta]:
     """Delete the old records, journal entries and plans that this history holds. Returns what went.
 
@@ -177,14 +167,14 @@ def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry
     """
     sync_records(cluster, history)
     held = history.synced()
-    records = [item for item in _stored(cluster, RECORDS) if item.uid in held]
+    records = [item for item in config_maps.list_metadata(cluster, RECORDS) if item.uid in held]
     now = cluster.api.now()
     by_age = sorted(records, key=lambda item: (item.creation_timestamp or now, int(item.resource_version)))
     latest = {item.annotations.get(keys.NODE): item.labels.get(keys.RUN) for item in by_age}
     findings = {node.metadata.name: status_of(node).findings for node in each_node(cluster.api)}
     kept_runs = {latest.get(node) for node in findings}
     kept_runs |= {finding.run for found in findings.values() for finding in found if finding.verdict.is_failure}
-    jobs = cluster.api.items(cluster.path(JOBS), Job, {"labelSelector": TESTS})
+    jobs = list_jobs(cluster)
     under_way = {job.metadata.labels.get(keys.CAMPAIGN) for job in jobs}
     # Another history must still learn how each node and GPU stands.
     entries = (entry for entry in history.entries() if entry.node in findings)
@@ -192,9 +182,13 @@ def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry
     kept_entries = {f"entry-{name}" for name in last.values()}
     # Plans first: without its records, a plan would look unfinished and be run again.
     candidates = [
-        *_stored(cluster, PLANS),
+        *config_maps.list_metadata(cluster, PLANS),
         *(item for item in records if item.labels.get(keys.RUN) not in kept_runs),
-        *(item for item in _stored(cluster, ENTRIES) if item.uid in held and item.name not in kept_entries),
+        *(
+            item
+            for item in config_maps.list_metadata(cluster, ENTRIES)
+            if item.uid in held and item.name not in kept_entries
+        ),
     ]
     old = [
         item
@@ -204,4 +198,4 @@ def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry
     ]
     secured = secure(cluster, history, old, dry_run=dry_run)
     spare = (item for item in old if item.uid in secured)
-    return [item for item in spare if dry_run or cluster.api.delete(cluster.path(CONFIG_MAPS, item.name))]
+    return [item for item in spare if dry_run or config_maps.delete(cluster, item.name)]

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 from msgspec import Struct
 
-from gpuwb.cluster.client.api import NODES, Api, ApiError
+from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.objects import Node
-from gpuwb.cluster.nodes.node_labels import Patch, change_node
+from gpuwb.cluster.nodes.node_labels import Patch, change_node, patch_labels
 from gpuwb.errors import ClusterError, UsageError
 from gpuwb.model.names import check_label
 from gpuwb.model.nodes.taints import Taint
@@ -74,7 +74,7 @@ def relabel(api: Api, nodes: Sequence[Node], change: Relabelling, *, dry_run: bo
 def _apply(api: Api, node: Node, change: Relabelling) -> None:
     name = node.metadata.name
     if not (change.add_taints or change.remove_taints):
-        api.patch(NODES.path(name=name), {"metadata": {"labels": change.label_changes(node)}})
+        patch_labels(api, name, change.label_changes(node))
         return
 
     # A patch replaces the whole list of taints, and would lose another writer's without the version check.

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import msgspec
-from msgspec import Struct
 
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.annotations import read_annotation
-from gpuwb.cluster.client.api import NODES, Api, ApiError, Resource
+from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import Meta, Named, Node, Pod
+from gpuwb.cluster.client.objects import DaemonSet, Node
 from gpuwb.cluster.install.rights import user_name
 from gpuwb.cluster.nodes.inventory import describe
 from gpuwb.cluster.nodes.node_labels import Patch, change_node, status_of, status_patch
+from gpuwb.cluster.nodes.queries import count_nodes, find_node, list_daemon_sets
 from gpuwb.cluster.nodes.tenants import selects, tolerates
 from gpuwb.cluster.results.journal import write_entry
 from gpuwb.model.names import digest
@@ -31,18 +31,8 @@ _log = logging.getLogger(__name__)
 QUARANTINE_COLUMNS = ("node", "result", "who", "why", "run", "cannot_return")
 RELEASE_COLUMNS = ("node", "result", "who", "why", "cleared", "verdict")
 
-_DAEMON_SETS = Resource("apps/v1", "daemonsets")
 # Counting the quarantined nodes and adding one must not interleave.
 _CAP_LOCK = threading.Lock()
-
-
-class _Template(Struct):
-    template: Pod
-
-
-class _DaemonSet(Struct):
-    metadata: Meta
-    spec: _Template
 
 
 def quarantine(
@@ -90,11 +80,10 @@ def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
         return [item for item in status_of(node).findings if item.run == record.run and item.verdict.is_failure]
 
     with _CAP_LOCK:
-        node = cluster.api.find(NODES.path(name=record.node), Node)
+        node = find_node(cluster.api, record.node)
         if node is None or not failures(node) or _is_quarantined(node):
             return
-        held = cluster.api.items(NODES.path(), Named, {"labelSelector": keys.QUARANTINED}, metadata_only=True)
-        if len(held) >= most:
+        if count_nodes(cluster.api, keys.QUARANTINED) >= most:
             _log.warning("node %s failed and is not quarantined: the cap of %s nodes is reached", record.node, most)
             return
         # An administrator may release the node meanwhile.
@@ -185,9 +174,9 @@ def _who(api: Api) -> str:
         return user
 
 
-def _daemon_sets(api: Api) -> list[_DaemonSet]:
+def _daemon_sets(api: Api) -> list[DaemonSet]:
     try:
-        return api.items(_DAEMON_SETS.path(), _DaemonSet)
+        return list_daemon_sets(api)
     except ApiError as error:
         _log.warning("cannot tell which DaemonSets could not return to the node: %s", error)
         return []

@@ -6,6 +6,7 @@ from datetime import timedelta
 from msgspec import Struct
 
 from gpuwb.config.amd import Config
+from gpuwb.config.options import WatchOptions
 from gpuwb.health.fleet import Sources
 from gpuwb.model.nodes.taints import Taint
 from gpuwb.model.results.cases import Backend
@@ -22,9 +23,9 @@ class WatchSettings(Struct, frozen=True, kw_only=True):
     dialect: Dialect | None = None
     tolerate: tuple[Taint, ...] = ()
     sources: Sources = Sources()
-    cooldown: timedelta = timedelta(minutes=30)
+    cooldown: timedelta = timedelta(seconds=WatchOptions().cooldown)
     # Tests at once.
-    max_nodes: int = 10
+    max_nodes: int = WatchOptions().max_nodes
     # With more nodes than this turning unhealthy at once, the watcher holds back. None follows from the fleet's size.
     max_unhealthy: int | None = None
     # The most nodes that may be in quarantine for the watcher to add one; 0 for never.

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import PODS, Api
+from gpuwb.cluster.client.api import Api
 from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.jobs import pre_start
 from gpuwb.cluster.nodes import queries
@@ -192,8 +192,8 @@ class Diagnosis:
 def _pods(api: Api, nodes: Sequence[GpuNode]) -> list[Pod]:
     """The unfinished pods, and those that a pre-start check has ended."""
     where = f",spec.nodeName={nodes[0].name}" if len(nodes) == 1 else ""
-    ended = {"labelSelector": pre_start.LABEL, "fieldSelector": f"status.phase=Failed{where}"}
-    return [*api.items(PODS.path(), Pod, {"fieldSelector": UNFINISHED + where}), *api.items(PODS.path(), Pod, ended)]
+    unfinished = queries.list_pods(api, fields=UNFINISHED + where)
+    return [*unfinished, *queries.list_pods(api, labels=pre_start.LABEL, fields=f"status.phase=Failed{where}")]
 
 
 def _node_notes(node: GpuNode) -> list[str]:

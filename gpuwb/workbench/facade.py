@@ -14,6 +14,7 @@ from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.install.resources import install
 from gpuwb.cluster.jobs.job import RETENTION_S
 from gpuwb.cluster.nodes import queries
+from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import build
 from gpuwb.history.sync import prune
@@ -32,7 +33,7 @@ from gpuwb.workbench.handles.campaigns import Campaign, Plan, launch_of, stored_
 from gpuwb.workbench.handles.launch import Launch
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.offline import case_frame
-from gpuwb.workbench.options.campaign import Nodes, Options, chosen_nodes, load_config, node_names, parse_options
+from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, load_config, node_names, parse_options, request_for
 from gpuwb.workbench.options.connection import Connection
 from gpuwb.workbench.options.frames import frame
 from gpuwb.workbench.upkeep import Upkeep
@@ -119,9 +120,8 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         Limits: wait, max_nodes, max_per_group, group_by, gpu_hours, deadline, max_failures, allow_skipped.
         Afterwards: quarantine, max_quarantined.
         """
-        request = parse_options(Options, {"recipe": recipe, **options}, self._connection).request(
-            self._connection.read_live_config
-        )
+        chosen = parse_options(Options, {"recipe": recipe, **options}, self._connection)
+        request = request_for(chosen, self._connection.read_live_config)
         cluster = self._connection.remote
         return Plan(Launch(self._connection, plan_cluster(cluster, request) if cluster else plan_local(request)))
 

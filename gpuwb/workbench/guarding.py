@@ -4,13 +4,13 @@ from typing import Any
 
 import pandas as pd
 
+from gpuwb.config.options import WatchOptions
 from gpuwb.lifecycle.quarantine import QUARANTINE_COLUMNS, RELEASE_COLUMNS, quarantine, release
 from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.watch import Watch
 from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, parse_options
 from gpuwb.workbench.options.connection import Connection
 from gpuwb.workbench.options.frames import frame
-from gpuwb.workbench.options.watch import WatchOptions
 
 
 class Guarding:

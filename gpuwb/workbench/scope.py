@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import PODS
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.nodes import queries
 from gpuwb.cluster.nodes.inventory import GpuNode
 from gpuwb.cluster.nodes.tenants import UNFINISHED, gpu_count, gpu_requests
@@ -83,7 +81,7 @@ def job_scope(cluster: Cluster, selector: str, namespace: str | None) -> Scope:
     api = cluster.api
     if not selector.strip():
         raise UsageError("the pods' selector is empty")
-    found = api.items(PODS.path(namespace), Pod, {"labelSelector": selector})
+    found = queries.list_pods(api, namespace, labels=selector)
     pods = [pod for pod in found if pod.spec.node_name and gpu_requests(pod)]
     if not pods:
         where = f"namespace {namespace}" if namespace else "any namespace"
@@ -95,7 +93,7 @@ def job_scope(cluster: Cluster, selector: str, namespace: str | None) -> Scope:
     counts = dict.fromkeys(requested) | {node.name: node.devices for node in nodes}
     # Kubernetes does not say which GPUs a pod has. Where the job shares a node, its exporter does.
     shared = [node for node in nodes if node.sharing != "none" or requested[node.name] < (node.gpus or 0)]
-    running = api.items(PODS.path(None), Pod, {"fieldSelector": UNFINISHED}) if shared else []
+    running = queries.list_pods(api, fields=UNFINISHED) if shared else []
     names, cards = {pod.full_name for pod in pods}, {}
     for health in FleetReader(api, Sources()).read(shared, running):
         held = [card.gpu for card in health.gpus if names.intersection(card.workload)]

@@ -21,7 +21,8 @@ from gpuwb.cluster.install.resources import path_of
 from gpuwb.cluster.nodes.queries import choose_nodes
 from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.cluster.results.record_store import open_record
-from gpuwb.workbench.options.campaign import Options
+from gpuwb.config.options import Options
+from gpuwb.workbench.options.campaign import request_for
 from tests.clusters import View, by_gpu, reasons, verdicts
 from tests.commands import gpuwb as run
 from tests.sandbox.pods import Pod, tenant_container
@@ -229,7 +230,7 @@ def test_a_test_pod_that_will_not_die_is_named_and_not_waited_for(wb, node, tena
     pod = msgspec.convert(stuck.read(), objects.Pod)
     terminating = replace(pod, metadata=replace(pod.metadata, deletion_timestamp=datetime(2020, 1, 1, tzinfo=UTC)))
     cluster = wb._connection.cluster
-    request = Options(nodes=(name,)).request(cluster.read_config)
+    request = request_for(Options(nodes=(name,)), cluster.read_config)
     (step,) = plan_nodes(cluster, request, choose_nodes(cluster.api, [name], None), Tenants([terminating])).steps
     assert "will not die" in step.skip.reason
 

@@ -15,11 +15,11 @@ import yaml
 
 import gpuwb
 from gpuwb.automation.reported import watch_reported
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
 from gpuwb.model.gpus.simulated import SIMULATED_GPUS_VARIABLE, Fault, simulated_gpu
 from gpuwb.workbench.handles.watch import MOST_REPORTS, Watch
 from gpuwb.workbench.options.frames import rows_of
-from gpuwb.workbench.options.watch import WatchOptions
 from tests.commands import command, refusal, rows
 from tests.configs import config, config_map
 from tests.conftest import H100, MI300X

@@ -26,11 +26,13 @@ from gpuwb.campaign.planning.placement import Allocation, Busy, Obstacle, Queued
 from gpuwb.campaign.planning.plan import PlanData, Step
 from gpuwb.campaign.planning.planner import PAST_DEADLINE
 from gpuwb.campaign.planning.stored import CANCELLED, FINISHED, annotate_plan, pack_plan
-from gpuwb.cluster.client.api import JOBS
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import JobPayload, PodSettings, payload_on
+from gpuwb.cluster.jobs.queries import (
+    delete_job,
+)
 from gpuwb.cluster.jobs.termination import Situation, TerminationReason, diagnose
 from gpuwb.cluster.nodes.inventory import describe
 from gpuwb.cluster.nodes.queries import is_unplaced
@@ -311,7 +313,7 @@ class CampaignController(Execution):
                 return
             self._submit(
                 node,
-                lambda: self._cluster.api.delete(self._cluster.path(JOBS, payload.job)),
+                lambda: delete_job(self._cluster, payload.job),
                 lambda _: self._done(node, []),
             )
             return

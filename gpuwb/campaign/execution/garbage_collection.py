@@ -10,11 +10,20 @@ from collections.abc import Iterable
 import msgspec
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import JOBS, LEASES, NODES, PODS, ApiError
+from gpuwb.cluster.client.api import ApiError
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import Job, Lease, Named, Node, Pod, condition
+from gpuwb.cluster.client.objects import Job, Lease, Node, Pod, condition
 from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import GRACE_S, JOB_NAME_LABEL, TESTS, JobPayload, payload_on
+from gpuwb.cluster.jobs.queries import (
+    delete_job,
+    find_job,
+    find_pod,
+    list_jobs,
+    list_leases,
+    list_test_pods,
+    read_log,
+)
 from gpuwb.cluster.jobs.termination import (
     LEASE_ALONE_S,
     Situation,
@@ -25,7 +34,7 @@ from gpuwb.cluster.jobs.termination import (
     noted_ending,
 )
 from gpuwb.cluster.nodes import node_labels
-from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.nodes.queries import each_node, find_node
 from gpuwb.cluster.results.delivery import publish, records_in
 from gpuwb.cluster.results.events import Subject, node_subject
 from gpuwb.cluster.results.record_store import deposit_for_runner, find_record
@@ -70,18 +79,18 @@ def clean_up(cluster: Cluster) -> list[Row]:
 
 
 def _has_lease_without_job(cluster: Cluster) -> bool:
-    held = cluster.api.items(cluster.path(LEASES), Lease, {"labelSelector": TESTS})
-    jobs = cluster.api.items(cluster.path(JOBS), Named, {"labelSelector": TESTS}, metadata_only=True)
+    held = list_leases(cluster)
+    jobs = list_jobs(cluster)
     holders = {lease.spec.holder_identity for lease in held if not lease.metadata.deletion_timestamp}
     return bool(holders - {job.metadata.name for job in jobs})
 
 
 def sweep(cluster: Cluster, *, but_campaign: str | None = None) -> list[Row]:
     """Clear what dead runners and clients have left. A test that is running is left alone."""
-    query = {"labelSelector": f"{TESTS},{keys.CAMPAIGN}!={but_campaign}" if but_campaign else TESTS}
-    held = cluster.api.items(cluster.path(LEASES), Lease, query)
-    jobs = cluster.api.items(cluster.path(JOBS), Job, query)
-    pods = cluster.api.items(cluster.path(PODS), Pod, query) if held or jobs else []
+    selector = f"{TESTS},{keys.CAMPAIGN}!={but_campaign}" if but_campaign else TESTS
+    held = list_leases(cluster, selector)
+    jobs = list_jobs(cluster, selector)
+    pods = list_test_pods(cluster, selector) if held or jobs else []
     running = {pod.metadata.labels.get(JOB_NAME_LABEL) for pod in pods if is_running(pod)}
     rows = [row for lease in held if lease.spec.holder_identity not in running for row in reap_lease(cluster, lease)]
     seen = running | {lease.spec.holder_identity for lease in held}
@@ -109,7 +118,7 @@ def reap_lease(cluster: Cluster, lease: Lease) -> list[Row]:
     dropped = [{"node": node, "removed": "Lease"}]
     payload = payload_on(lease)
     if payload is None:
-        pods = cluster.api.items(cluster.path(PODS), Pod, {"labelSelector": TESTS})
+        pods = list_test_pods(cluster)
         is_used = any(pod.metadata.annotations.get(keys.NODE) == node and not is_over(pod) for pod in pods)
         return dropped if not is_used and leases.drop(cluster, lease) else []
     situation = _look(cluster, payload, None, None)
@@ -137,7 +146,7 @@ def _look(cluster: Cluster, payload: JobPayload, last_pod: Pod | None, refusal: 
     lease = leases.held_lease(cluster, payload)
     while True:
         job, pod = _job_and_pod(cluster, payload, last_pod)
-        node = cluster.api.find(NODES.path(name=payload.node), Node)
+        node = find_node(cluster.api, payload.node)
         before, lease = lease, leases.held_lease(cluster, payload)
         if leases.say_the_same(before, lease):
             return Situation(
@@ -146,15 +155,15 @@ def _look(cluster: Cluster, payload: JobPayload, last_pod: Pod | None, refusal: 
 
 
 def _job_and_pod(cluster: Cluster, payload: JobPayload, last_pod: Pod | None) -> tuple[Job | None, Pod | None]:
-    job = cluster.api.find(cluster.path(JOBS, payload.job), Job)
+    job = find_job(cluster, payload.job)
     if last_pod:
-        pod = cluster.api.find(cluster.path(PODS, last_pod.metadata.name), Pod)
+        pod = find_pod(cluster, last_pod.metadata.name)
     else:
-        pods = cluster.api.items(cluster.path(PODS), Pod, {"labelSelector": f"{JOB_NAME_LABEL}={payload.job}"})
+        pods = list_test_pods(cluster, f"{JOB_NAME_LABEL}={payload.job}")
         pod = min(pods, key=lambda pod: pod.finished, default=None)
     if pod and job is None:
         # Both may have been made since the Job was looked for. It counts as deleted only if it is absent still.
-        job = cluster.api.find(cluster.path(JOBS, payload.job), Job)
+        job = find_job(cluster, payload.job)
     return job, pod
 
 
@@ -171,7 +180,7 @@ def _wind_up(
         # The Lease stays, since the pod has not let go of the GPUs.
         return _records(cluster, payload, situation, ending)
     records = _records(cluster, payload, situation, ending)
-    cluster.api.delete(cluster.path(JOBS, payload.job))
+    delete_job(cluster, payload.job)
     node_labels.clear_running(cluster.api, payload.node, payload.job)
     if situation.lease and not leases.drop(cluster, situation.lease) and leases.held_lease(cluster, payload):
         # A dying runner's last write came late, and may hold a failure. The next look reads it.
@@ -183,7 +192,7 @@ def _stop(cluster: Cluster, payload: JobPayload, situation: Situation, ending: T
     if noted_ending(situation.lease) is None:
         leases.note(cluster, payload, {leases.ENDING: msgspec.json.encode(ending).decode()})
     if situation.job:
-        cluster.api.delete(cluster.path(JOBS, payload.job))
+        delete_job(cluster, payload.job)
 
 
 def _records(cluster: Cluster, payload: JobPayload, situation: Situation, ending: TerminationReason) -> list[Record]:
@@ -213,12 +222,10 @@ def _left_behind(cluster: Cluster, situation: Situation) -> list[Record]:
     is_reachable = node and condition(node.status.conditions, "Ready")
     if pod and situation.pod_exists and is_reachable and pod.status.phase != "Pending":
         try:
-            path = cluster.path(PODS, pod.metadata.name, "log")
-            log = cluster.api.send("GET", path, query={"container": keys.CONTAINER}, patience_s=3, timeout_s=10).data
-            text += "\n" + log.decode(errors="replace")
+            text += "\n" + read_log(cluster, pod.metadata.name)
         except ClusterError as error:
             # The kubelet is beyond reach, or the container never started. An absent API server would show here.
-            cluster.api.find(cluster.path(PODS, pod.metadata.name), Pod)
+            find_pod(cluster, pod.metadata.name)
             _log.info("cannot read the log of %s: %s", pod.full_name, error)
     return list(records_in(text))
 

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from gpuwb.campaign.execution.garbage_collection import record_untested
 from gpuwb.campaign.planning.placement import ANOTHER_TEST, Allocation, Queued, behind
 from gpuwb.campaign.planning.plan import PlanData, Step
-from gpuwb.cluster.client.api import JOBS, ApiError
+from gpuwb.cluster.client.api import ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import GRACE_S, MOST_PAYLOAD_BYTES, JobPayload, PodSettings, hold_shares, job_manifest
+from gpuwb.cluster.jobs.queries import (
+    create_job,
+)
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
 from gpuwb.cluster.nodes.node_labels import status_of
@@ -66,7 +69,7 @@ class Launcher:
             if has_record(self._cluster, payload.orders[0].run):
                 return payload
             manifest = self._manifest(payload, describe(node), claim, self._settings)
-            self._cluster.api.create(self._cluster.path(JOBS), manifest)
+            create_job(self._cluster, manifest)
         except ApiError as error:
             if not error.is_final:
                 raise

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.results.record_store import PLAN_FORMAT
+from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.model.gpus.selection import Inventory
 from gpuwb.model.names import check_label, run_id
@@ -25,7 +26,7 @@ PLAN_COLUMNS = ("context", "node", "action", "recipe", "gpus", "model", "gpu_hou
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # How long a busy node is waited for.
     wait_s: float = 0
-    max_nodes: int = 50
+    max_nodes: int = Options().max_nodes
     max_per_group: int | None = None
     # The label that makes a group, such as a rack's. Without one, a group is a node pool.
     group_by: str | None = None

@@ -6,9 +6,8 @@ import msgspec
 
 from gpuwb.campaign.planning.plan import PlanData
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import CONFIG_MAPS
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import ConfigMap, Named
+from gpuwb.cluster.results import config_maps
 from gpuwb.cluster.results.record_store import PLAN_FORMAT, PLAN_KEY, PLAN_PREFIX, PLANS
 from gpuwb.errors import GpuwbError, UsageError, suggestion
 from gpuwb.model.names import check_label, check_short_name, is_dns_name
@@ -17,10 +16,6 @@ from gpuwb.model.results.packing import UnreadableRecordError, inflate
 
 CANCELLED = "gpuwb/cancelled"
 FINISHED = "gpuwb/finished"
-
-
-def _path(cluster: Cluster, campaign: str) -> str:
-    return cluster.path(CONFIG_MAPS, PLAN_PREFIX + campaign)
 
 
 def pack_plan(plan: PlanData) -> bytes:
@@ -43,15 +38,9 @@ def store_plan(cluster: Cluster, plan: PlanData) -> None:
 
 def offer_plan(cluster: Cluster, plan: PlanData) -> PlanData:
     """Store the plan unless the campaign has one. Returns the one that holds."""
-    body = {
-        "metadata": {
-            "name": PLAN_PREFIX + plan.campaign,
-            "labels": {keys.KIND: "campaign", keys.CAMPAIGN: plan.campaign},
-        },
-        "immutable": True,
-        "binaryData": {PLAN_KEY: pack_plan(plan)},
-    }
-    return plan if cluster.api.create(cluster.path(CONFIG_MAPS), body) else load_plan(cluster, plan.campaign)
+    metadata = {"name": PLAN_PREFIX + plan.campaign, "labels": {keys.KIND: "campaign", keys.CAMPAIGN: plan.campaign}}
+    is_new = config_maps.create_immutable(cluster, metadata, PLAN_KEY, pack_plan(plan))
+    return plan if is_new else load_plan(cluster, plan.campaign)
 
 
 def load_plan(cluster: Cluster, campaign: str | None) -> PlanData:
@@ -67,18 +56,17 @@ def load_plan(cluster: Cluster, campaign: str | None) -> PlanData:
 
 
 def find_plan(cluster: Cluster, campaign: str) -> PlanData | None:
-    stored = cluster.api.find(_path(cluster, check_short_name("campaign", campaign)), ConfigMap)
+    stored = config_maps.find(cluster, PLAN_PREFIX + check_short_name("campaign", campaign))
     return unpack_plan(stored.binary_data.get(PLAN_KEY, b""), campaign) if stored else None
 
 
 def has_traces(cluster: Cluster, campaign: str) -> bool:
     """Whether the cluster holds a plan or a record of a campaign of that name."""
-    query = {"labelSelector": f"{keys.CAMPAIGN}={campaign}"}
-    return bool(cluster.api.items(cluster.path(CONFIG_MAPS), Named, query, metadata_only=True))
+    return bool(config_maps.list_metadata(cluster, f"{keys.CAMPAIGN}={campaign}"))
 
 
 def annotate_plan(cluster: Cluster, campaign: str, key: str) -> None:
-    cluster.api.patch(_path(cluster, campaign), {"metadata": {"annotations": {key: "true"}}})
+    config_maps.annotate(cluster, PLAN_PREFIX + campaign, key, "true")
 
 
 def under_way(cluster: Cluster) -> list[str]:
@@ -88,8 +76,7 @@ def under_way(cluster: Cluster) -> list[str]:
 
 def _campaigns(cluster: Cluster) -> dict[str, dict[str, str]]:
     """The annotations of each stored plan, by its campaign."""
-    stored = cluster.api.items(cluster.path(CONFIG_MAPS), Named, {"labelSelector": PLANS}, metadata_only=True)
-    plans = (item.metadata for item in stored if item.metadata.name.startswith(PLAN_PREFIX))
+    plans = (item for item in config_maps.list_metadata(cluster, PLANS) if item.name.startswith(PLAN_PREFIX))
     return {plan.name.removeprefix(PLAN_PREFIX): plan.annotations for plan in plans}
 
 

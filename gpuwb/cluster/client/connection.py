@@ -39,6 +39,9 @@ class Cluster:
     def is_sandbox(self) -> bool:
         return self._system.metadata.labels.get(keys.SANDBOX) == "true"
 
+    def kubernetes_version(self) -> str:
+        return str(self.api.get("/version", dict)["gitVersion"])
+
     @functools.cached_property
     def _system(self) -> Named:
         return self.api.get(NAMESPACES.path(name="kube-system"), Named)

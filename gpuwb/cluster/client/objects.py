@@ -206,3 +206,12 @@ class Event(UndatedEvent, frozen=True):
     @property
     def time(self) -> datetime | None:
         return self.last_timestamp or self.event_time or self.metadata.creation_timestamp
+
+
+class DaemonSetSpec(Struct):
+    template: Pod
+
+
+class DaemonSet(Struct):
+    metadata: Meta
+    spec: DaemonSetSpec

@@ -30,6 +30,29 @@ def listed(cluster: Cluster, kind: str, resource: Resource, selector: str | None
     return [ManagedResource(kind, cluster.path(resource, item.metadata.name), item.metadata) for item in items]
 
 
+def find_namespace(cluster: Cluster) -> ManagedResource | None:
+    path = NAMESPACES.path(name=cluster.namespace)
+    found = cluster.api.find(path, Named)
+    return ManagedResource("Namespace", path, found.metadata) if found else None
+
+
+def find_installed(cluster: Cluster, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """The object of one of our manifests, as the cluster has it."""
+    return cluster.api.find(path_of(manifest), dict)
+
+
+def exists(cluster: Cluster, resource: Resource, name: str, namespace: str | None = None) -> bool:
+    return cluster.api.find(resource.path(namespace or cluster.namespace, name), Named) is not None
+
+
+def limit_ranges(cluster: Cluster) -> list[dict[str, Any]]:
+    return cluster.api.items(cluster.path(Resource("v1", "limitranges")), dict)
+
+
+def remove(cluster: Cluster, thing: ManagedResource) -> None:
+    cluster.api.delete(thing.path)
+
+
 def our_events(cluster: Cluster) -> list[ManagedResource]:
     """AMD's own runner writes Events like those of our `amd` dialect, but never with our label."""
     return [

@@ -9,8 +9,9 @@ from msgspec import Struct
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.annotations import report_ignored
 from gpuwb.cluster.client.objects import Job, Lease
-from gpuwb.cluster.nodes.routes import Route, mount_host_path
+from gpuwb.cluster.nodes.routes import mount_host_path
 from gpuwb.errors import UsageError
+from gpuwb.model.gpus.routes import Route
 from gpuwb.model.names import digest, is_dns_name, run_id, shorten
 from gpuwb.model.nodes.taints import Taint
 from gpuwb.model.recipes.run_spec import RunSpec

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -56,6 +56,11 @@ def change_node(api: Api, name: str, change: Callable[[Node], Patch | None]) -> 
         else:
             return True
     raise ClusterError(f"node {name} changed under us {_SWAP_TRIES} times in a row")
+
+
+def patch_labels(api: Api, node: str, labels: Mapping[str, str | None]) -> None:
+    """None removes a label."""
+    api.patch(NODES.path(name=node), {"metadata": {"labels": labels}})
 
 
 def running_labels(dialect: Dialect, recipe: str, indexes: Iterable[int]) -> list[str]:

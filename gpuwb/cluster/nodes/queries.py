@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import EVENTS, NODES, PODS, Api, ApiError, Query
-from gpuwb.cluster.client.objects import Event, Named, Node, Pod
+from gpuwb.cluster.client.api import EVENTS, NODES, PODS, Api, ApiError, Query, Resource
+from gpuwb.cluster.client.objects import DaemonSet, Event, Named, Node, Pod
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
 from gpuwb.cluster.nodes.tenants import UNFINISHED, Tenants, gpu_count
 from gpuwb.errors import UsageError, suggestion
@@ -49,6 +49,28 @@ def each_event(api: Api, namespace: str | None, query: Query | None = None) -> I
                 _log.warning("the Event %s is ignored: %s", name, error)
 
 
+def find_node(api: Api, name: str) -> Node | None:
+    return api.find(NODES.path(name=name), Node)
+
+
+def get_node(api: Api, name: str) -> Node:
+    return api.get(NODES.path(name=name), Node)
+
+
+def count_nodes(api: Api, selector: str) -> int:
+    return len(api.items(NODES.path(), Named, {"labelSelector": selector}, metadata_only=True))
+
+
+def list_pods(
+    api: Api, namespace: str | None = None, *, labels: str | None = None, fields: str | None = None
+) -> list[Pod]:
+    return api.items(PODS.path(namespace), Pod, {"labelSelector": labels, "fieldSelector": fields})
+
+
+def list_daemon_sets(api: Api) -> list[DaemonSet]:
+    return api.items(Resource("apps/v1", "daemonsets").path(), DaemonSet)
+
+
 def check_selector(api: Api, selector: str | None) -> None:
     if selector:
         next(each_node(api, selector), None)
@@ -59,7 +81,7 @@ def choose_nodes(api: Api, names: Sequence[str], selector: str | None) -> list[N
     if not names:
         return list(each_node(api, selector))
     if len(names) <= _FEW:
-        fetched = [api.find(NODES.path(name=name), Node) for name in filter(is_dns_name, names)]
+        fetched = [find_node(api, name) for name in filter(is_dns_name, names)]
         found = {node.metadata.name: node for node in fetched if node}
     else:
         found = {node.metadata.name: node for node in each_node(api)}

@@ -4,31 +4,19 @@ These pods bypass Kubernetes' accounting, so they are only for a GPU known to be
 """
 
 from collections.abc import Sequence
-from enum import StrEnum
 from typing import Any
 
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import Api, Resource
 from gpuwb.cluster.client.objects import Named
 from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.model.gpus.routes import Route
 
 RUNTIME_CLASSES = Resource("node.k8s.io/v1", "runtimeclasses")
 
 NVIDIA_RUNTIME = "nvidia"
 # The GPU Operator makes this class only when it uses CDI, as it does by default from 25.10.
 NVIDIA_CDI_RUNTIME = "nvidia-cdi"
-
-
-class Route(StrEnum):
-    RUNTIME_CLASS = "runtime-class"
-    # Under the GPU Operator's CDI, NVIDIA's runtime refuses a UUID: the one device that it knows is `all`.
-    MANAGEMENT = "management"
-    # For nodes whose default runtime is NVIDIA's, as on EKS and AKS.
-    DEFAULT_RUNTIME = "default-runtime"
-    VOLUME_MOUNTS = "volume-mounts"
-    CDI = "cdi"
-    GKE = "gke"
-    AMD = "amd"
 
 
 def choose_route(api: Api, node: GpuNode) -> Route:

@@ -1,5 +1,6 @@
 """Records wait in the cluster, as immutable ConfigMaps that no Job owns, until each history has taken them in."""
 
+import functools
 from datetime import datetime, timedelta
 from itertools import takewhile
 
@@ -9,6 +10,7 @@ from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import CONFIG_MAPS
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import ConfigMap, Named
+from gpuwb.cluster.results import config_maps
 from gpuwb.model.names import digest, shorten
 from gpuwb.model.results.packing import UnreadableRecordError, pack, unpack
 from gpuwb.model.results.records import Record
@@ -57,16 +59,9 @@ def _clients_names(run: str) -> list[str]:
 
 def _create(cluster: Cluster, name: str, record: Record) -> bool:
     labels = {keys.KIND: "record", keys.RUN: record.run, keys.CAMPAIGN: record.campaign or ""}
-    body = {
-        "metadata": {
-            "name": name,
-            "labels": {**labels, keys.NODE: shorten(record.node), keys.VERDICT: record.verdict.value},
-            "annotations": {keys.NODE: record.node},
-        },
-        "immutable": True,
-        "binaryData": {_KEY: pack(record, MAX_RECORD_BYTES)},
-    }
-    return cluster.api.create(cluster.path(CONFIG_MAPS), body)
+    labels |= {keys.NODE: shorten(record.node), keys.VERDICT: record.verdict.value}
+    metadata = {"name": name, "labels": labels, "annotations": {keys.NODE: record.node}}
+    return config_maps.create_immutable(cluster, metadata, _KEY, pack(record, MAX_RECORD_BYTES))
 
 
 def open_record(stored: ConfigMap) -> Record:
@@ -103,8 +98,7 @@ def has_record(cluster: Cluster, run: str) -> bool:
 def find_record(cluster: Cluster, run: str) -> Record | None:
     """The record of a run that tells most."""
 
-    def fetch(name: str) -> ConfigMap | None:
-        return cluster.api.find(cluster.path(CONFIG_MAPS, name), ConfigMap)
+    fetch = functools.partial(config_maps.find, cluster)
 
     def opened(stored: ConfigMap | None) -> Record | None:
         try:

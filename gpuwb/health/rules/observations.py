@@ -9,6 +9,7 @@ from itertools import islice
 from msgspec.structs import asdict, replace
 
 from gpuwb.health.rules.findings import GpuHealth, HealthFinding, State
+from gpuwb.model.gpus.identity import same_gpu
 from gpuwb.model.results.records import Gpu
 
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(\.\d)?")
@@ -138,8 +139,10 @@ def _may_be(card: Observation, other: Observation) -> bool:
     # A host's own name need not be its node's, so a card with a UUID is not ruled out by that alone.
     if card.gpu.uuid is None and card.node and other.node and _host(card) != _host(other):
         return False
-    pairs = ((getattr(card.gpu, name), getattr(other.gpu, name)) for name in ("vendor", "pci", "index", "serial"))
-    return all(one is None or another is None or one == another for one, another in pairs)
+    pairs = ((getattr(card.gpu, name), getattr(other.gpu, name)) for name in ("vendor", "pci", "index"))
+    return same_gpu(card.gpu, other.gpu) is not False and all(
+        one is None or another is None or one == another for one, another in pairs
+    )
 
 
 def _host(observation: Observation) -> str:

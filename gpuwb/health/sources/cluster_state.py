@@ -1,7 +1,8 @@
 """What the API itself says of a node's GPUs: its labels and conditions, and the statuses of its pods."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -25,13 +26,18 @@ _XID_IN_REASON = re.compile(r'(?:"|XID)(\d{1,3})(?!\d)')
 _EKS_SERVICES = {"DCGMError": "DCGM", "FabricManagerNotRunning": "NVIDIA's Fabric Manager"}
 
 
-def labelled_unhealthy(node: GpuNode) -> Iterator[Observation]:
+class NodeObjects:
+    def read(self, nodes: Sequence[GpuNode]) -> dict[str, Iterator[Observation]]:
+        return {node.name: chain(_labelled_unhealthy(node), _conditions(node)) for node in nodes}
+
+
+def _labelled_unhealthy(node: GpuNode) -> Iterator[Observation]:
     for key, value in node.labels.items():
         if value.lower() == "unhealthy" and (label := _AMD_LABEL.fullmatch(key)):
             yield Observation(Gpu(index=int(label[1])), findings=[amd_unhealthy("node label")])
 
 
-def condition_findings(node: GpuNode) -> Iterator[HealthFinding]:
+def _conditions(node: GpuNode) -> Iterator[Observation]:
     """Neither cloud's condition says which GPU it means."""
     conditions = node.source.status.conditions
     for raised in (
@@ -42,7 +48,8 @@ def condition_findings(node: GpuNode) -> Iterator[HealthFinding]:
             continue
         source, time = f"condition {raised.type}", raised.last_transition_time
         codes = _XID_IN_REASON.findall(raised.reason)
-        yield from [xid_finding(source, int(code), time=time) for code in codes] or [_as_finding(source, raised)]
+        findings = [xid_finding(source, int(code), time=time) for code in codes] or [_as_finding(source, raised)]
+        yield Observation(Gpu(), findings=findings)
 
 
 def allocated_devices(pods: Iterable[Pod]) -> Iterator[Observation]:

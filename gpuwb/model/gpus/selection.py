@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuwb.errors import UsageError
+from gpuwb.model.gpus.identity import matches, same_gpu
 from gpuwb.model.results.records import Cause, Gpu, GpuResult
 from gpuwb.model.results.verdicts import Verdict
 
@@ -116,7 +117,7 @@ def _targeted(visible: Sequence[Gpu], inventory: Inventory) -> GpuSelection:
     reachable, absent = {}, []
     for target in inventory.targets:
         wanted = target.gpu
-        places = [place for place, gpu in enumerate(visible) if _is_target(gpu, wanted)]
+        places = [place for place, gpu in enumerate(visible) if matches(gpu, wanted)]
         for place in places:
             found = visible[place]
             index = found.index if wanted.index is None else wanted.index
@@ -140,17 +141,6 @@ def _targeted(visible: Sequence[Gpu], inventory: Inventory) -> GpuSelection:
     return GpuSelection(reachable=reachable, unreachable=tuple(absent), warnings=())
 
 
-def _is_target(gpu: Gpu, wanted: Gpu) -> bool:
-    """By the surest name that both have. An index counts only when the source gave no other."""
-    if _is_same_card(gpu, wanted):
-        return True
-    if (gpu.serial and wanted.serial) or (gpu.uuid and wanted.uuid and gpu.vendor != "amd"):
-        return False
-    if gpu.pci and wanted.pci:
-        return gpu.pci == wanted.pci
-    return gpu.index is not None and gpu.index == wanted.index
-
-
 def _with_host_indexes(visible: Sequence[Gpu], inventory: Inventory) -> list[Gpu]:
     if inventory.granted is None:
         return list(visible)
@@ -161,16 +151,8 @@ def _with_host_indexes(visible: Sequence[Gpu], inventory: Inventory) -> list[Gpu
     return [replace(gpu, index=_known_index(gpu, inventory)) for gpu in visible]
 
 
-def _is_same_card(one: Gpu, other: Gpu) -> bool:
-    # The GPUs of one NVIDIA board, such as an A16, share its serial number.
-    if "nvidia" in (one.vendor, other.vendor) and all((gpu.uuid or "").startswith("GPU-") for gpu in (one, other)):
-        return one.uuid == other.uuid
-    # AMD's exporter and its kernel driver give one card different UUIDs, but the same serial number.
-    return bool((one.uuid and one.uuid == other.uuid) or (one.serial and one.serial == other.serial))
-
-
 def _known_index(gpu: Gpu, inventory: Inventory) -> int | None:
-    indexes = {known.index for known in inventory.known if _is_same_card(gpu, known)}
+    indexes = {known.index for known in inventory.known if same_gpu(gpu, known)}
     return indexes.pop() if len(indexes) == 1 else None
 
 
@@ -179,7 +161,7 @@ def _absent_rows(visible: Sequence[Gpu], inventory: Inventory) -> list[GpuResult
     missing = count - len(visible)
     if missing <= 0:
         return []
-    absent = [known for known in inventory.known if not any(_is_same_card(known, gpu) for gpu in visible)]
+    absent = [known for known in inventory.known if not any(same_gpu(known, gpu) for gpu in visible)]
     if len(absent) != missing:
         free = sorted(set(range(count)) - {gpu.index for gpu in visible})
         by_index = {known.index: known for known in absent}

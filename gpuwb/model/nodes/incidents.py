@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from gpuwb.model.gpus.identity import matches, same_gpu
 from gpuwb.model.results.records import Gpu, GpuResult, Origin, Record
 from gpuwb.model.results.verdicts import Verdict
 
@@ -114,7 +115,7 @@ def settle(incidents: Incidents, campaign: str, records: Iterable[Record], now: 
 
     def settled(incident: Incident) -> Incident:
         # Where the whole node was tested for want of a name, every row counts.
-        own = [(origin, row) for origin, row in rows if _shares_a_name(row.gpu, incident.symptom.gpu)] or rows
+        own = [(origin, row) for origin, row in rows if matches(row.gpu, incident.symptom.gpu)] or rows
         freed = replace(incident, campaign=None, began_in_test=False)
         if _is_a_test(own):
             cooling = replace(freed, last_test=now, attempts=0, not_before=None)
@@ -149,7 +150,7 @@ def _showing(old: Incident, symptom: Symptom, now: datetime) -> Incident:
     new = Incident(symptom=symptom, since=now)
     if old.is_testing:
         new = replace(new, campaign=old.campaign, began_in_test=True)
-    if _is_other_card(symptom.gpu, old.symptom.gpu):
+    if same_gpu(symptom.gpu, old.symptom.gpu) is False:
         return new
     # The pause is carried over too, or a GPU that flaps faster than its test runs would start one at every flap.
     new = replace(new, last_test=old.last_test, attempts=old.attempts, not_before=old.not_before)
@@ -175,16 +176,3 @@ def _is_a_test(rows: list[tuple[Origin, GpuResult]]) -> bool:
     verdicts = {row.verdict for _, row in rows}
     reached = any(row.verdict.is_success or (origin is Origin.RUNNER and row.actions) for origin, row in rows)
     return any(verdict.is_failure for verdict in verdicts) or (reached and Verdict.INTERRUPTED not in verdicts)
-
-
-def _shares_a_name(one: Gpu, other: Gpu) -> bool:
-    # The GPUs of one board share a serial number. AMD's exporter has UUIDs of its own, of another form.
-    if all(uuid and uuid.startswith("GPU-") for uuid in (one.uuid, other.uuid)):
-        return one.uuid == other.uuid
-    pairs = ((one.uuid, other.uuid), (one.serial, other.serial), (one.pci, other.pci), (one.index, other.index))
-    return any(first is not None and first == second for first, second in pairs)
-
-
-def _is_other_card(one: Gpu, other: Gpu) -> bool:
-    pairs = ((one.uuid, other.uuid), (one.serial, other.serial))
-    return any(first and second and first != second for first, second in pairs)

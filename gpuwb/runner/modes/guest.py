@@ -5,11 +5,11 @@ import logging
 import os
 from collections.abc import Iterator
 
-from gpuwb.cluster.client.api import NODES, Api, ApiError
+from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.credentials import in_pod, pod_credentials
-from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes import node_labels
+from gpuwb.cluster.nodes.queries import get_node
 from gpuwb.cluster.results.events import announce
 from gpuwb.errors import ClusterError, UsageError
 from gpuwb.model.recipes.run_spec import RunSpec
@@ -51,16 +51,15 @@ class Guest:
             return
         indexes = [gpu.index for gpu in gpus if gpu.index is not None]
         labels = node_labels.running_labels(_dialect(gpus), order.case.recipe, indexes)
-        path = NODES.path(name=order.node)
         try:
-            node = api.get(path, Node)
+            node = get_node(api, order.node)
         except ApiError as error:
             if error.status != 403:
                 raise
             # The role of AMD's runner may patch a node, and not read it.
-            api.patch(path, {"metadata": {"labels": dict.fromkeys(labels, "running")}})
+            node_labels.patch_labels(api, order.node, dict.fromkeys(labels, "running"))
             undoing.enter_context(self._if_allowed("unlabel the node"))
-            undoing.callback(api.patch, path, {"metadata": {"labels": dict.fromkeys(labels)}})
+            undoing.callback(node_labels.patch_labels, api, order.node, dict.fromkeys(labels))
             return
         # A node remembers the labels of one test, and those of another are not ours to replace.
         if not node_labels.has_running_marks(node):

@@ -12,15 +12,18 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 from msgspec.structs import replace
 
-from gpuwb.cluster.client.api import NODES, PODS, Api, ApiError
+from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.credentials import pod_credentials
-from gpuwb.cluster.client.objects import Node, Pod
 from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import DELIVERY_S, LOG_FOLDER, REBUILD_IMAGE, JobPayload, decode_payload
+from gpuwb.cluster.jobs.queries import (
+    find_pod,
+)
 from gpuwb.cluster.jobs.termination import RETURNED, TerminationReason, disruption, noted_ending
 from gpuwb.cluster.nodes import node_labels
 from gpuwb.cluster.nodes.inventory import gpu_quantities
+from gpuwb.cluster.nodes.queries import get_node
 from gpuwb.cluster.results.delivery import as_line, publish
 from gpuwb.cluster.results.events import Subject
 from gpuwb.cluster.results.record_store import deposit, set_back
@@ -116,7 +119,7 @@ class _JobRunner:
         if self._payload.allocatable is None or self._stop.is_set():
             return
         try:
-            node = self._cluster.api.get(NODES.path(name=self._payload.node), Node)
+            node = get_node(self._cluster.api, self._payload.node)
             if sum(gpu_quantities(node.status.allocatable).values()) <= self._payload.allocatable:
                 return
             self._ending = RETURNED
@@ -184,7 +187,7 @@ class _JobRunner:
         ending = self._ending
         with _forgiven("cannot learn why the test was stopped"):
             ending = ending or noted_ending(leases.held_lease(self._cluster, self._payload))
-            ending = ending or disruption(self._cluster.api.find(self._cluster.path(PODS, self._pod["name"]), Pod))
+            ending = ending or disruption(find_pod(self._cluster, self._pod["name"]))
         if ending is None:
             return record
         rows = (

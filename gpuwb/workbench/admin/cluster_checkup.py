@@ -7,15 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import NAMESPACES, PODS, ApiError, Resource
-from gpuwb.cluster.client.objects import Named, Pod
-from gpuwb.cluster.install.resources import manifests, path_of
+from gpuwb.cluster.client.api import ApiError, Resource
+from gpuwb.cluster.install.managed_resources import exists, find_installed, find_namespace, limit_ranges
+from gpuwb.cluster.install.resources import manifests
 from gpuwb.cluster.install.rights import granted_by, lacking, user_name
 from gpuwb.cluster.install.workloads import WORKLOAD
-from gpuwb.cluster.jobs.job import TESTS
+from gpuwb.cluster.jobs.queries import (
+    list_test_pods,
+)
 from gpuwb.cluster.nodes.exporters import Exporter, exporters_among
 from gpuwb.cluster.nodes.inventory import GpuNode
-from gpuwb.cluster.nodes.queries import gpu_nodes
+from gpuwb.cluster.nodes.queries import gpu_nodes, list_pods
 from gpuwb.cluster.nodes.tenants import UNFINISHED
 from gpuwb.config.settings import load_settings
 from gpuwb.errors import ClusterError, UsageError
@@ -33,7 +35,6 @@ _PLUGINS = {
     "amd": "ROCm/k8s-device-plugin/master/k8s-ds-amdgpu-dp.yaml",
 }
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
-_LIMIT_RANGES = Resource("v1", "limitranges")
 _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "rolebindings")
 
 
@@ -75,7 +76,7 @@ class ClusterCheckup:
         return list(gpu_nodes(self._api))
 
     def _reachable(self) -> Checkup:
-        version = self._api.get("/version", dict)["gitVersion"]
+        version = self._cluster.kubernetes_version()
         found = f"context {self._cluster.context} runs Kubernetes {version}"
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_VERSION:
             return Checkup("reachable", "fail", f"{found}, and gpuwb needs 1.30", "kubeadm upgrade plan")
@@ -99,7 +100,7 @@ class ClusterCheckup:
         for manifest in manifests(self._namespace):
             name = f"{manifest['kind']} {manifest['metadata']['name']}"
             try:
-                found = self._api.find(path_of(manifest), dict)
+                found = find_installed(self._cluster, manifest)
             except ApiError as error:
                 if error.status != 403:
                     raise
@@ -115,7 +116,7 @@ class ClusterCheckup:
             yield Checkup("installed", "ok", f"every object is there, in namespace {self._namespace}")
 
     def _pod_security(self) -> Iterator[Checkup]:
-        found = self._api.find(NAMESPACES.path(name=self._namespace), Named)
+        found = find_namespace(self._cluster)
         level = found.metadata.labels.get(_ENFORCE) if found else None
         amd = [node.name for node in self._nodes if node.vendor == "amd"]
         mps = [node.name for node in self._nodes if node.needs_host_ipc]
@@ -133,7 +134,7 @@ class ClusterCheckup:
 
     def _limits(self) -> Iterator[Checkup]:
         """A test asks for no processor or memory, so a LimitRange's defaults become its caps."""
-        for item in self._api.items(self._cluster.path(_LIMIT_RANGES), dict):
+        for item in limit_ranges(self._cluster):
             defaults = {name for rule in item["spec"].get("limits") or () for name in rule.get("default", ())}
             if capped := sorted(defaults & {"cpu", "memory"}):
                 name = item["metadata"]["name"]
@@ -150,14 +151,14 @@ class ClusterCheckup:
             fix = f"docker build --target {image.rpartition(':')[2]} -t {image} . && docker push {image}"
             yield Checkup("image", "fail", "none is set for the tests' pods", f"{fix} && export GPUWB_IMAGE={image}")
             return
-        tests = self._api.items(self._cluster.path(PODS), Pod, {"labelSelector": TESTS})
+        tests = list_test_pods(self._cluster)
         waits = (status.state.waiting for pod in tests for status in pod.status.all_container_statuses)
         found = []
         if stuck := next((wait for wait in waits if wait and wait.reason in _PULL_FAILURES), None):
             fix = f"docker push {shlex.quote(pods.image)}"
             found.append(Checkup("image", "fail", f"a test cannot pull its image: {stuck.message}", fix))
         for name in pods.pull_secrets:
-            if self._api.find(self._cluster.path(Resource("v1", "secrets"), name), Named) is None:
+            if not exists(self._cluster, Resource("v1", "secrets"), name):
                 fix = f"kubectl{self._there} -n {self._namespace} create secret docker-registry {shlex.quote(name)}"
                 fix += ' --from-file=.dockerconfigjson="$HOME/.docker/config.json"'
                 found.append(Checkup("image", "fail", f"the pull secret {name} does not exist", fix))
@@ -198,7 +199,7 @@ class ClusterCheckup:
         return f"kubectl{self._there} get pods -A --field-selector spec.nodeName={node.name}"
 
     def _exporters(self) -> Iterator[Checkup]:
-        pods = self._api.items(PODS.path(), Pod, {"fieldSelector": UNFINISHED})
+        pods = list_pods(self._api, fields=UNFINISHED)
         health = FleetReader(self._api, self._sources).read(self._nodes, pods)
         found = exporters_among(pods, self._sources.exporter_selector)
         silent = [node for node in health if node.troubles]
@@ -212,7 +213,7 @@ class ClusterCheckup:
         is_inside = any(pod.metadata.namespace == self._namespace and WORKLOAD in pod.metadata.labels for pod in pods)
         if is_inside and not self._sources.prometheus:
             for place in sorted({exporter.namespace for exporter in found.values()}):
-                if self._api.find(_BINDINGS.path(place, f"{keys.EXPORTERS_ROLE}.{self._namespace}"), Named) is None:
+                if not exists(self._cluster, _BINDINGS, f"{keys.EXPORTERS_ROLE}.{self._namespace}", place):
                     finding = f"{keys.WATCHER_ACCOUNT} may not read the exporters in {place}"
                     yield Checkup("exporters", "warn", finding, f"{self._install} --exporter-namespace {place}")
 

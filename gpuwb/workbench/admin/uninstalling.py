@@ -7,15 +7,16 @@ from collections.abc import Iterable
 from gpuwb.campaign.execution.garbage_collection import reap, reap_lease
 from gpuwb.campaign.planning.stored import CANCELLED, annotate_plan, under_way
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, LEASES, NAMESPACES, PODS, Resource
+from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, LEASES, PODS, Resource
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import Job, Lease, Named
+from gpuwb.cluster.client.objects import Job
 from gpuwb.cluster.install import managed_resources
 from gpuwb.cluster.install.managed_resources import ManagedResource, listed
 from gpuwb.cluster.install.resources import manifests
 from gpuwb.cluster.install.rights import Right, lacking, right_to
 from gpuwb.cluster.install.workloads import WORKLOAD
 from gpuwb.cluster.jobs.job import TESTS, payload_on
+from gpuwb.cluster.jobs.leases import find_lease
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.nodes.node_labels import change_node
 from gpuwb.cluster.nodes.queries import each_node
@@ -106,8 +107,8 @@ class Uninstaller:
             if payload := payload_on(Job(thing.metadata)):
                 reap(cluster, payload, stop=_STOPPED)
             else:
-                cluster.api.delete(thing.path)
-        elif thing.kind == "Lease" and (lease := cluster.api.find(thing.path, Lease)):
+                managed_resources.remove(cluster, thing)
+        elif thing.kind == "Lease" and (lease := find_lease(cluster, thing.metadata.name)):
             if payload := payload_on(lease):
                 reap(cluster, payload, stop=_STOPPED)
             else:
@@ -149,15 +150,13 @@ class Uninstaller:
             self._rows.append(row)
 
     def _remove_namespace(self) -> None:
-        path = NAMESPACES.path(name=self._cluster.namespace)
-        found = self._cluster.api.find(path, Named)
+        found = managed_resources.find_namespace(self._cluster)
         if found is None or found.metadata.deletion_timestamp:
             return
-        namespace = [ManagedResource("Namespace", path, found.metadata)]
         if reason := managed_resources.why_keep_namespace(self._cluster, self._going):
-            self._keep(namespace, reason)
+            self._keep([found], reason)
         else:
-            self._remove(namespace)
+            self._remove([found])
 
     @property
     def _done(self) -> str:
@@ -168,7 +167,7 @@ class Uninstaller:
         for thing in things:
             self._going.add(thing.metadata.uid)
             if not self._dry_run:
-                self._cluster.api.delete(thing.path)
+                managed_resources.remove(self._cluster, thing)
         self._report(things[:1] if note else things, self._done, note)
         if note and things[1:]:
             self._rows[-1]["name"] += f" and {len(things) - 1} more"

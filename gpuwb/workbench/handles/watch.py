@@ -15,6 +15,7 @@ import msgspec
 
 from gpuwb.archive.publishing import check_destination, publish_records, publish_reports
 from gpuwb.campaign.execution.base import Execution
+from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
 from gpuwb.files.text import printable
 from gpuwb.files.writing import replace_file
@@ -30,7 +31,7 @@ from gpuwb.workbench.handles.campaigns import is_asked_to_stop
 from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.connection import Connection
-from gpuwb.workbench.options.watch import WatchOptions
+from gpuwb.workbench.options.watch import watcher_for
 
 # What a watch with no end keeps of its latest tests, in memory and in its folder. The history has them all.
 _MOST_RECORDS = 20
@@ -57,7 +58,7 @@ class Watch:
         self._said: set[str] = set()
         self._poll = Poll()
         check_destination()
-        self._watcher = options.watcher(site)
+        self._watcher = watcher_for(options, site)
 
     def close(self) -> None:
         self._watcher.close()

@@ -1,13 +1,13 @@
-"""The options of a campaign. The library, the notebook and the command line all name them alike."""
+"""From a campaign's options, as users give them, to what the planner takes."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from gpuwb.campaign.planning.plan import Limits
 from gpuwb.campaign.planning.planner import Request
@@ -17,83 +17,54 @@ from gpuwb.cluster.nodes.queries import choose_nodes
 from gpuwb.config.amd import Config, read_config
 from gpuwb.config.choices import Choice
 from gpuwb.config.durations import duration_s
+from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import build, split_names
 from gpuwb.files.reading import unwrap
 from gpuwb.model.names import check_short_name, new_campaign_id
 from gpuwb.model.nodes.taints import parse_taint
-from gpuwb.model.results.cases import Backend
-from gpuwb.model.results.events import Dialect
 from gpuwb.workbench.options.connection import Connection
 
 T = TypeVar("T", bound=Struct)
 Nodes = str | Iterable[str] | pd.DataFrame
-QuarantineCap = Annotated[int, Meta(ge=1)]
-QUARANTINE_CAP = 3
 
 _LIVE_CONFIG = re.compile(r"(?:configmaps?|cm)/(.+)", re.IGNORECASE)
 # With the node's part, a Job's name must fit in 63 characters.
 _CAMPAIGN_NAME_LENGTH = 28
 
 
-class Options(Struct, frozen=True, kw_only=True):
-    recipe: str | None = None
-    nodes: tuple[str, ...] | None = None
-    selector: str | None = None
-    pool: str | None = None
-    gpus: tuple[str, ...] | None = None
-    iterations: int | None = None
-    stop_on_failure: bool | None = None
-    timeout: int | None = None
-    config: str | None = None
-    device: Backend | None = None
-    dialect: Dialect | None = None
-    tolerate: tuple[str, ...] = ()
-    wait: float = 0
-    expect_gpus: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    allow_skipped: bool = False
-    max_nodes: int = Limits().max_nodes
-    max_per_group: int | None = None
-    group_by: str | None = None
-    gpu_hours: float | None = None
-    deadline: str | None = None
-    max_failures: int | None = None
-    quarantine: bool = False
-    max_quarantined: QuarantineCap = QUARANTINE_CAP
-    campaign: str | None = None
-
-    def request(self, read_live_config: Callable[[str], Config]) -> Request:
-        choice = Choice(
-            recipe=self.recipe or None,
-            iterations=self.iterations,
-            stop_on_failure=self.stop_on_failure,
-            timeout_s=self.timeout,
-            device_ids=None if self.gpus is None else split_names(self.gpus),
-            config=load_config(self.config, read_live_config) if self.config else None,
-        )
-        limits = Limits(
-            wait_s=self.wait,
-            max_nodes=self.max_nodes,
-            max_per_group=self.max_per_group,
-            group_by=self.group_by,
-            gpu_hours=self.gpu_hours,
-            deadline=_deadline(self.deadline) if self.deadline else None,
-            max_failures=self.max_failures,
-            max_quarantined=self.max_quarantined if self.quarantine else 0,
-        )
-        return Request(
-            campaign=check_short_name("campaign name", self.campaign or new_campaign_id(), _CAMPAIGN_NAME_LENGTH),
-            choice=choice,
-            nodes=node_names(self.nodes),
-            selector=self.selector or None,
-            pool=self.pool,
-            device=self.device,
-            dialect=self.dialect,
-            tolerate=tuple(map(parse_taint, split_names(self.tolerate))),
-            expect_gpus=self.expect_gpus,
-            allow_skipped=self.allow_skipped,
-            limits=limits,
-        )
+def request_for(options: Options, read_live_config: Callable[[str], Config]) -> Request:
+    choice = Choice(
+        recipe=options.recipe or None,
+        iterations=options.iterations,
+        stop_on_failure=options.stop_on_failure,
+        timeout_s=options.timeout,
+        device_ids=None if options.gpus is None else split_names(options.gpus),
+        config=load_config(options.config, read_live_config) if options.config else None,
+    )
+    limits = Limits(
+        wait_s=options.wait,
+        max_nodes=options.max_nodes,
+        max_per_group=options.max_per_group,
+        group_by=options.group_by,
+        gpu_hours=options.gpu_hours,
+        deadline=_deadline(options.deadline) if options.deadline else None,
+        max_failures=options.max_failures,
+        max_quarantined=options.max_quarantined if options.quarantine else 0,
+    )
+    return Request(
+        campaign=check_short_name("campaign name", options.campaign or new_campaign_id(), _CAMPAIGN_NAME_LENGTH),
+        choice=choice,
+        nodes=node_names(options.nodes),
+        selector=options.selector or None,
+        pool=options.pool,
+        device=options.device,
+        dialect=options.dialect,
+        tolerate=tuple(map(parse_taint, split_names(options.tolerate))),
+        expect_gpus=options.expect_gpus,
+        allow_skipped=options.allow_skipped,
+        limits=limits,
+    )
 
 
 def parse_options(kind: type[T], given: Mapping[str, Any], site: Connection) -> T:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import fold, value_of
 from gpuwb.files.json_text import looks_like_json, parse_json
@@ -24,16 +26,10 @@ MAX_SAVED_BYTES = 1 << 30
 MAX_LINE_CHARACTERS = 16 << 20
 
 _CHUNK_BYTES = 1 << 20
-_SNIFFED_BYTES = 64
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
-# What `>>` adds to a file in another shell's encoding. Read in the file's own, it would be noise and be passed over.
+# Without this list Windows-1252 is misread. latin_1 admits the stray bytes of a log.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_NOT_TEXT = "is not a text file. It may be packed, as with gzip, or cut off; or it mixes UTF-8 and UTF-16"
+# What `>>` adds to a file in another shell's encoding. A fault in it would be read as noise, and be missed.
 _WIDE_TEXT = re.compile(rb"\0(?:[ -~]\0){8}")
 _NARROW_TEXT = re.compile(rb"[ -~]{32}\r?\n(?!\0)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+[mK]")
@@ -63,7 +59,7 @@ _LIST_KEYS = ("apiversion", "items", "kind", "metadata")
 def read_text(path: str | Path, most_bytes: int = MAX_WRITTEN_BYTES) -> str:
     """A file's text with plain newlines, less byte-order marks, colours, and any prompt or fence pasted with it."""
     with _within_memory(path):
-        text = _tidy(_decode(b"".join(_chunks(path, most_bytes)), path))
+        text = _tidy(str(_decode(b"".join(_chunks(path, most_bytes)), path)))
         if (place := text.find("\0")) >= 0:
             line = text.count("\n", 0, place) + 1
             raise UsageError(f"{path}, line {line}: it holds a NUL byte, so it is damaged or mixes two encodings")
@@ -169,16 +165,17 @@ def _chunks(path: str | Path, most_bytes: int) -> Iterator[bytes]:
         with Path(path).expanduser().open("rb") as file:
             if os.fstat(file.fileno()).st_size > most_bytes:
                 raise too_large
-            size, encoding = 0, ""
+            size, has_wide, has_narrow = 0, False, False
             while chunk := file.read(_CHUNK_BYTES):
-                if not size:
-                    _refuse_binary(chunk, path)
-                    encoding = _encoding(chunk)
-                if _is_mixed(chunk, encoding):
-                    raise UsageError(f"{path} mixes UTF-8 and UTF-16, as `>>` in two shells does: save each part alone")
+                if not size and not chunk.strip(b"\0"):
+                    raise UsageError(f"{path} is not a text file: it holds only NUL bytes")
                 size += len(chunk)
                 if size > most_bytes:
                     raise too_large
+                has_wide = has_wide or (b"\0" in chunk and bool(_WIDE_TEXT.search(chunk)))
+                has_narrow = has_narrow or bool(_NARROW_TEXT.search(chunk))
+                if has_wide and has_narrow:
+                    raise UsageError(f"{path} mixes UTF-8 and UTF-16, as `>>` in two shells does: save each part alone")
                 yield chunk
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
@@ -190,53 +187,17 @@ def _size(count: int) -> str:
     return next(f"{count >> bits} {unit}" for bits, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")) if count >> bits)
 
 
-def _encoding(start: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-        return marked
-    # With no mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = (start[first:_SNIFFED_BYTES:2] for first in (0, 1))
-    for name, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if 2 * high.count(0) > len(high) and 0 not in low:
-            return name
-    return "utf-8"
-
-
-def _refuse_binary(start: bytes, path: str | Path) -> None:
-    if packing := next((name for mark, name in _ARCHIVES.items() if start.startswith(mark)), None):
-        raise UsageError(f"{path} is not a text file: it is packed with {packing}, so unpack it first")
-    # logrotate's copytruncate leaves a hole at a log's start.
-    opening = start.lstrip(b"\0") if start.startswith(bytes(4)) else start
-    if not opening or "\0" in opening[:_SNIFFED_BYTES].decode(_encoding(start), "replace"):
-        raise UsageError(f"{path} is not a text file")
-
-
-def _is_mixed(chunk: bytes, encoding: str) -> bool:
-    return bool(b"\0" in chunk and _WIDE_TEXT.search(chunk) if encoding == "utf-8" else _NARROW_TEXT.search(chunk))
-
-
-def _decode(data: bytes, path: str | Path) -> str:
-    encoding = _encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise _damaged(path, encoding) from error
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+def _decode(data: bytes, path: str | Path) -> charset_normalizer.CharsetMatch:
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise UsageError(f"{path} {_NOT_TEXT}")
+    return match
 
 
 def _decode_as_read(path: str | Path) -> Iterator[str]:
     chunks = _chunks(path, MAX_SAVED_BYTES)
     first = next(chunks, b"")
-    encoding = _encoding(first)
-    try:
-        errors = "replace" if encoding == "utf-8" else "strict"
-        yield from codecs.iterdecode(itertools.chain([first], chunks), encoding, errors)
-    except UnicodeDecodeError as error:
-        raise _damaged(path, encoding) from error
-
-
-def _damaged(path: str | Path, encoding: str) -> UsageError:
-    return UsageError(f"{path} is cut off or damaged: it is not whole {encoding[:6].upper()} text")
+    yield from codecs.iterdecode(itertools.chain([first], chunks), _decode(first, path).encoding, "replace")
 
 
 def _tidy(text: str) -> str:

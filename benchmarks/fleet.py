@@ -153,7 +153,7 @@ class _InstantAgent:
     def _complete(self, pod: Pod) -> None:
         cluster = self._cluster
         if payload := self._assignments.get(pod.metadata.labels[JOB_NAME_LABEL]):
-            deposit(cluster, payload.orders[0].untested(Verdict.SKIPPED, "a benchmark", origin=Origin.RUNNER))
+            deposit(cluster, payload.specs[0].untested(Verdict.SKIPPED, "a benchmark", origin=Origin.RUNNER))
             cluster.api.delete(cluster.path(LEASES, payload.node))
         cluster.api.patch(cluster.path(PODS, pod.metadata.name, "status"), {"status": {"phase": "Succeeded"}})
 

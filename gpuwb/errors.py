@@ -1,4 +1,4 @@
-"""Exceptions are for the tool's own trouble. A bad GPU is a result, never an exception."""
+"""Exceptions are for the tool's own errors. A bad GPU is a result, never an exception."""
 
 import difflib
 from collections.abc import Iterable

@@ -83,7 +83,10 @@ def compare(
     covered = {row["model"] for row in groups if row["basis"] == "by model"}
     for row in gpus:
         if row["state"] == "only after" and row["model"] not in covered:
-            row |= {"state": "untested", "finding": "it has no rate before, and too few like it to compare by model"}
+            row |= {
+                "state": "untested",
+                "finding": "it has no earlier rate, and there are too few GPUs of its model to compare with",
+            }
     return Differences(
         sorted(gpus, key=lambda row: (order.index(row["state"]), row.get("change_percent") or 0)),
         sorted(groups, key=lambda row: order.index(row["state"])),

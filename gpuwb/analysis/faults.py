@@ -24,7 +24,7 @@ class Fault:
 
 
 def find_faults(history: History, device: Backend, entries: Sequence[Entry]) -> list[Fault]:
-    """Oldest first. Failures of one GPU with no mending between them are one fault."""
+    """Oldest first. Failures of one GPU with no fix between them are one fault."""
     failures = history.failures(device)
     if not failures:
         return []
@@ -42,7 +42,7 @@ def find_faults(history: History, device: Backend, entries: Sequence[Entry]) -> 
         for failure in series:
             if fault is None or (fault.closed and fault.closed < failure.time):
                 faults.append(fault := Fault([]))
-            ending = min(_endings(failure, own, on_node[failure.node], releases), default=None)
+            ending = min(_terminations(failure, own, on_node[failure.node], releases), default=None)
             # It is over once each of its failures is.
             if ending is None or (fault.failures and fault.closed is None):
                 fault.closed = fault.closed_by = None
@@ -59,7 +59,7 @@ def _grouped(readings: Iterable[Reading], key: str) -> dict[str | None, list[Rea
     return groups
 
 
-def _endings(
+def _terminations(
     failure: Reading, own: Sequence[Reading], on_node: Sequence[Reading], releases: Sequence[Entry]
 ) -> Iterable[tuple[datetime, str]]:
     gpu = failure.gpu
@@ -81,7 +81,7 @@ def _endings(
         # Slices of one card share its address, and get new UUIDs whenever it is divided anew.
         is_same_card = is_slice(gpu) or is_slice(later.gpu) or (gpu.serial and gpu.serial == later.gpu.serial)
         if is_in_its_slot and not is_same_card and later.verdict.is_success and later.gpu.uuid not in neighbours:
-            yield later.time, "the card was replaced"
+            yield later.time, "the GPU was replaced"
 
 
 def _whole_passes(failure: Reading, on_node: Sequence[Reading]) -> Iterable[tuple[datetime, str]]:

@@ -135,7 +135,7 @@ def _drift(pairs: Sequence[tuple[Reading, Reading]]) -> list[Row]:
 
 
 def _warnings(latest: Sequence[Reading], present: set[object]) -> list[Row]:
-    """A warning stands until the same recipe passes: a later pass of another does not hide it."""
+    """A warning stays open until the same recipe passes: a later pass of another does not hide it."""
     return [
         reading.identity()
         | {"time": reading.time, "recipe": reading.recipe, "reason": reading.reason, "next_step": reading.next_step}
@@ -181,21 +181,21 @@ def _coverage(
 def _offenders(
     faults: Sequence[Fault], entries: Sequence[Entry], cards: Sequence[LatestVerdict], since: datetime
 ) -> list[Row]:
-    """The cards that have been in trouble more than once, and were so in this period."""
-    troubles: dict[str | None, list[tuple[datetime, str, str]]] = defaultdict(list)
+    """The cards with more than one fault or incident, the latest in this period."""
+    problems: dict[str | None, list[tuple[datetime, str, str]]] = defaultdict(list)
     for fault in faults:
-        troubles[fault.failures[0].gpu.uuid].append((fault.opened, "fault", fault.failures[0].node))
-    # AMD's exporter gives no UUID. Such an incident is laid on the card that holds its slot.
+        problems[fault.failures[0].gpu.uuid].append((fault.opened, "fault", fault.failures[0].node))
+    # AMD's exporter gives no UUID. Such an incident is attributed to the card that holds its slot.
     in_slot: dict[tuple[str, int | None], str | None] = {
         (card.node, card.gpu.index): card.gpu.uuid for card in cards if card.gpu.index is not None
     }
     for entry in entries:
         if entry.happening is Happening.UNHEALTHY:
-            troubles[entry.uuid or in_slot.get((entry.node, entry.gpu))].append((entry.time, "incident", entry.node))
+            problems[entry.uuid or in_slot.get((entry.node, entry.gpu))].append((entry.time, "incident", entry.node))
     still_open = {fault.failures[0].gpu.uuid for fault in faults if not fault.closed}
     rows = []
     for card in cards:
-        found = sorted(troubles.get(card.gpu.uuid, ()))
+        found = sorted(problems.get(card.gpu.uuid, ()))
         episodes = sum(n == 0 or time - found[n - 1][0] > _ONE_EPISODE for n, (time, _, _) in enumerate(found))
         if episodes > 1 and (found[-1][0] >= since or card.gpu.uuid in still_open):
             kinds = Counter(kind for _, kind, _ in found)

@@ -1,4 +1,4 @@
-"""Slow GPUs: each rate against the median of like peers, and against its fixed floor."""
+"""Slow GPUs: each rate against the median of same-model GPUs, and against its fixed floor."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ STATES = ("slow", "unjudged", "sound")
 LEAST_PEERS = 3
 # Iglewicz and Hoaglin's cut-off for a modified z-score.
 _CUTOFF = 3.5
-# A small group's spread is too uncertain to go by, so it is taken to be at least that of sound cards of one model.
+# A small group's spread is too uncertain to go by, so it is taken to be at least that of healthy cards of one model.
 _LARGE_GROUP, _LEAST_SPREAD_LARGE, _LEAST_SPREAD_SMALL = 30, 0.025, 0.04
 # A link's rate also depends on the host.
 _LEAST_SPREAD_OF_LINKS = 0.08
@@ -50,7 +50,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Placing:
-    """Where one GPU stands, by its most telling rate."""
+    """How one GPU compares, by its weakest rate."""
 
     state: str
     reading: Reading
@@ -121,7 +121,7 @@ def _most_telling(placings: Sequence[Placing]) -> Placing:
     """A recipe that only this card ran takes nothing from one in which it had peers."""
     failed = [item.reading for item in placings if item.reading.verdict.is_failure]
     if failed and all(item.state != "slow" for item in placings):
-        # However fast it gave its wrong answers, it is not sound.
+        # However fast it gave its wrong answers, it is not healthy.
         return Placing("unjudged", failed[-1])
     return min([item for item in placings if item.state != "unjudged"] or placings, key=_order)
 
@@ -195,11 +195,11 @@ def _likely_cause(reading: Reading, rate: Rate, group: Group) -> str:
     if rate.time_slowed:
         return f"heat or a power brake: in slowdown {rate.time_slowed:.0f}% of the time{heat}{fade}"
     if fade:
-        return f"heat: it fades as it warms{heat}{fade}"
+        return f"heat: it slows down as it warms{heat}{fade}"
     clocks = [peer.clock_mhz for peer in group.rates if peer.clock_mhz]
     if rate.clock_mhz and rate.clock_mhz < 0.93 * median(clocks):
         limit = reading.gpu.power_limit_w
         is_capped = rate.power_w and limit and rate.power_w > 0.95 * limit
         what = f"held at its power limit of {limit:g} W" if is_capped else "low clocks, perhaps locked"
         return f"{what}: {rate.clock_mhz:,.0f} MHz against its peers' {median(clocks):,.0f}"
-    return "not seen in its heat, clocks or link"
+    return "unknown: its temperature, clocks and PCIe link look normal"

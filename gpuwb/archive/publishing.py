@@ -56,7 +56,7 @@ def publish_reports(*paths: Path) -> None:
 
 
 def publish_records(records: Iterable[Record]) -> None:
-    """A stand-in never takes the place of a record that was published earlier."""
+    """A placeholder never takes the place of a record that was published earlier."""
     _publish(_File(f"records/{item.run}.json.gz", pack(item), item.origin is Origin.RUNNER) for item in records)
 
 

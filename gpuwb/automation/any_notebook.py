@@ -91,8 +91,8 @@ class Notebook:
             return self._run_plainly(values, report, progress)
         if self.path.stem == "manual_campaign":
             done = run_reported(values, report, progress=progress)
-            if done.trouble:
-                return Outcome(done.exit_status, f"error: {done.trouble}", done.report)
+            if done.problem:
+                return Outcome(done.exit_status, f"error: {done.problem}", done.report)
             # `fail_on` has the last word, as under plain papermill.
             status = (done.exit_status or Verdict.ERROR.exit_status) if _raised(done.report) else 0
             return Outcome(status, repr(done.result), done.report)
@@ -108,12 +108,12 @@ class Notebook:
         page = report_path(report, dated(f"{self.path.stem}-"))
         if page.with_suffix(".ipynb").resolve() == self.path.resolve():
             raise UsageError(f"the executed notebook would overwrite {self.path}: give the report another name")
-        trouble = run_notebook(str(self.path.with_suffix("")), values, page, progress)
+        problem = run_notebook(str(self.path.with_suffix("")), values, page, progress)
         raised = _raised(page)
-        if trouble:
+        if problem:
             status = UsageError.exit_status if raised.get("ename") == UsageError.__name__ else GpuwbError.exit_status
-            return Outcome(status, f"error: {trouble}", page)
-        # With no trouble, its status was 0: papermill's way to end a notebook early.
+            return Outcome(status, f"error: {problem}", page)
+        # With no error, its status was 0: papermill's way to end a notebook early.
         if not raised or raised["ename"] == SystemExit.__name__:
             return Outcome(0, f"{self.path.name} ran to its end.", page)
         is_failure = Verdict(_executed(page)["metadata"].get("gpuwb", {}).get("verdict", Verdict.ERROR)).is_failure

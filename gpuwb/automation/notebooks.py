@@ -50,19 +50,19 @@ def run_notebook(
     try:
         with tempfile.TemporaryDirectory(prefix="gpuwb-") as folder:
             Path(folder, _PREPARED).write_bytes(pickle.dumps(prepared))
-            notebook, trouble = _execute(source, values, Path(folder), progress)
+            notebook, problem = _execute(source, values, Path(folder), progress)
     except OSError as error:
         raise GpuwbError(f"cannot start a kernel for {source.name}: {error.strerror or error}") from error
     notebook.metadata.setdefault("papermill", {}).update(input_path=str(source), output_path=str(executed))
     notebook = nbformat.from_dict(redacted(notebook, values))  # type: ignore[no-untyped-call]
-    trouble = trouble and str(redacted(trouble, values))
-    export_notebook(notebook, report, trouble)
+    problem = problem and str(redacted(problem, values))
+    export_notebook(notebook, report, problem)
     try:
         replace_file(executed, nbformat.writes(notebook) + "\n")  # type: ignore[no-untyped-call]
     except OSError as error:
         raise GpuwbError(f"cannot write the executed notebook {executed}: {error.strerror}") from error
     publish_reports(report, executed)
-    return trouble
+    return problem
 
 
 def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextIO | None) -> tuple[Any, str | None]:
@@ -93,7 +93,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
     )
     stop_file, outcome_file = folder / "stop", folder / "outcome.json"
     executed = nbformat.v4.new_notebook()  # type: ignore[no-untyped-call]
-    trouble: str | None = None
+    problem: str | None = None
 
     def on_start(notebook: Any) -> None:
         # papermill fills in this copy, and does not return it when the kernel dies.
@@ -103,7 +103,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         executed.metadata.pop("gpuwb", None)
 
     def execute() -> None:
-        nonlocal trouble
+        nonlocal problem
         closing.callback(ensure_event_loop().close)
         try:
             kernel.start_kernel(
@@ -138,10 +138,10 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
                 executed.metadata["gpuwb"] = {"verdict": outcome.verdict.value}
                 is_verdict = not outcome.has_crashed
             if not is_verdict:
-                trouble = error.evalue if error.evalue and error.ename != "SystemExit" else _as_raised(error)
+                problem = error.evalue if error.evalue and error.ename != "SystemExit" else _as_raised(error)
         except Exception as error:  # A dead kernel, above all. The report must still say so.
-            trouble = f"the notebook's kernel failed: {error}"
-            _mark_as_broken(executed, type(error).__name__, trouble)
+            problem = f"the notebook's kernel failed: {error}"
+            _mark_as_broken(executed, type(error).__name__, problem)
         finally:
             if kernel.has_kernel:
                 kernel.shutdown_kernel(now=True)
@@ -154,7 +154,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         stop_file.touch()
         print("Cancelling, and cleaning up. Interrupt again to stop at once.", file=sys.stderr)
 
-    # Both would only repeat the trouble, or complain of a kernel that is ours to close.
+    # Both would only repeat the error, or complain of a kernel that is ours to close.
     for name in ("papermill", "traitlets"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     # The main thread stays free for the signal handlers.
@@ -162,14 +162,14 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
     with on_stop_signals(on_signal):
         thread.start()
         thread.join()
-    return executed, trouble
+    return executed, problem
 
 
 def _as_raised(error: Any) -> str:
     return f"{error.ename}: {error.evalue}".removesuffix(": ")
 
 
-def _mark_as_broken(notebook: Any, kind: str, trouble: str) -> None:
+def _mark_as_broken(notebook: Any, kind: str, problem: str) -> None:
     """papermill would leave no error in it, and call the cells that never ran completed."""
     import nbformat
 
@@ -180,6 +180,6 @@ def _mark_as_broken(notebook: Any, kind: str, trouble: str) -> None:
     if not begun:
         begun.append(nbformat.v4.new_code_cell())  # type: ignore[no-untyped-call]
         notebook.cells.insert(0, begun[0])
-    begun[-1].outputs.append(nbformat.v4.new_output("error", ename=kind, evalue=trouble, traceback=[trouble]))  # type: ignore[no-untyped-call]
+    begun[-1].outputs.append(nbformat.v4.new_output("error", ename=kind, evalue=problem, traceback=[problem]))  # type: ignore[no-untyped-call]
     begun[-1].metadata.setdefault("papermill", {}).update(status="failed", exception=True)
     notebook.metadata.setdefault("papermill", {})["exception"] = True

@@ -34,11 +34,11 @@ class Reported:
     result: Result
     report: Path
     # Why the notebook broke, if it did.
-    trouble: str | None
+    problem: str | None
 
     @property
     def exit_status(self) -> int:
-        return self.result.exit_status or (Verdict.ERROR.exit_status if self.trouble else 0)
+        return self.result.exit_status or (Verdict.ERROR.exit_status if self.problem else 0)
 
 
 def run_reported(
@@ -54,32 +54,32 @@ def run_reported(
     naming = {"attach": plan.campaign} if "attach" in given else {"campaign": plan.campaign}
     launch = launch_of(plan)
     try:
-        trouble = run_notebook(
+        problem = run_notebook(
             _NOTEBOOK, given | naming, path, progress, (launch.data, launch.is_stored, launch.is_finished)
         )
-        if per_node and not (trouble or parameters.dry_run):
+        if per_node and not (problem or parameters.dry_run):
             where = {name: given[name] for name in _WHERE if name in given}
-            trouble = _report_each_node(list(plan.table()["node"]), where | {"attach": plan.campaign}, path)
+            problem = _report_each_node(list(plan.table()["node"]), where | {"attach": plan.campaign}, path)
     except GpuwbError as error:
         # A report that cannot be written must not take the results with it.
-        trouble = str(error)
-    result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(trouble)
-    return Reported(result, path, trouble)
+        problem = str(error)
+    result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(problem)
+    return Reported(result, path, problem)
 
 
 def _report_each_node(nodes: list[str], values: dict[str, Any], whole: Path) -> str | None:
-    trouble = None
+    problem = None
     for node in nodes:
         page = report_path(whole.with_name(f"{whole.stem}-nodes") / f"{shorten(node, 200)}.html", node)
         if len(nodes) > 1:
-            trouble = run_notebook(_NOTEBOOK, values | {"nodes": [node]}, page) or trouble
+            problem = run_notebook(_NOTEBOOK, values | {"nodes": [node]}, page) or problem
             continue
         try:
             replace_file(page, whole.read_bytes())
             replace_file(page.with_suffix(".ipynb"), whole.with_suffix(".ipynb").read_bytes())
         except OSError as error:
             raise GpuwbError(f"cannot write the report {page}: {error.strerror}") from error
-    return trouble
+    return problem
 
 
 def watch_reported(values: Mapping[str, Any], report: str | None, progress: TextIO) -> tuple[WatchSummary, Path]:
@@ -89,13 +89,13 @@ def watch_reported(values: Mapping[str, Any], report: str | None, progress: Text
     path = report_path(report, dated("watch-"))
     with tempfile.TemporaryDirectory(prefix="gpuwb-") as folder:
         summary = Path(folder) / "summary.json"
-        trouble = run_notebook("auto_campaign", given | {"summary": str(summary)}, path, progress)
+        problem = run_notebook("auto_campaign", given | {"summary": str(summary)}, path, progress)
         if not summary.exists():
-            return WatchSummary(Verdict.ERROR, Verdict.ERROR.exit_status, f"error: {trouble}", []), path
+            return WatchSummary(Verdict.ERROR, Verdict.ERROR.exit_status, f"error: {problem}", []), path
         found = msgspec.json.decode(summary.read_bytes(), type=WatchSummary)
-    if trouble:
+    if problem:
         status = found.exit_status or Verdict.ERROR.exit_status
-        return replace(found, exit_status=status, sentence=f"{found.sentence} error: {trouble}"), path
+        return replace(found, exit_status=status, sentence=f"{found.sentence} error: {problem}"), path
     return found, path
 
 
@@ -109,6 +109,6 @@ def watch_for_ever(values: Mapping[str, Any], reports: str | None, progress: Tex
 
 def _watch(values: Mapping[str, Any], progress: TextIO, *, for_ever: bool = False) -> Watch:
     parameters = Parameters(values)
-    site = connection_of(parameters.connect())
-    options = parse_options(WatchOptions, parameters.given(*WatchOptions.__struct_fields__), site)
-    return Watch(site, replace(options, duration=None) if for_ever else options, progress)
+    connection = connection_of(parameters.connect())
+    options = parse_options(WatchOptions, parameters.given(*WatchOptions.__struct_fields__), connection)
+    return Watch(connection, replace(options, duration=None) if for_ever else options, progress)

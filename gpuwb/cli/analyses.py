@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Days = Annotated[float, typer.Option(help="How far back to look.")]
-Whose = Annotated[str | None, typer.Option(help="Whose results: cuda, cpu or sim. By default cuda, if there are any.")]
+Days = Annotated[float, typer.Option(help="How many days back to look.")]
+Whose = Annotated[
+    str | None, typer.Option(help="Use the results of this device: cuda, cpu or sim. Default: cuda, if there are any.")
+]
 Export = Annotated[Path | None, typer.Option(help="A folder in which to leave every table, as CSV and as JSON.")]
 ExitCode = Annotated[bool, typer.Option("--exit-code", help="Exit 1 on a finding, and 3 if too little is known.")]
 
@@ -30,7 +32,9 @@ def outliers(
     pods: Annotated[
         str | None, typer.Option(help="Only the GPUs of the pods that this label selector matches.")
     ] = None,
-    pods_namespace: Annotated[str | None, typer.Option(help="Where those pods are. By default, anywhere.")] = None,
+    pods_namespace: Annotated[
+        str | None, typer.Option(help="The namespace of those pods. Default: all namespaces.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="List the GPUs that are not slow too.")] = False,
     days: Days = 30,
     device: Whose = None,
@@ -61,7 +65,7 @@ def outliers(
 def compare(
     before: Annotated[str, typer.Argument(help="The earlier campaign's name.")],
     after: Annotated[str, typer.Argument(help="The later campaign's name.")],
-    tolerance: Annotated[float, typer.Option(help="A loss within so many percent is none.")] = 3,
+    tolerance: Annotated[float, typer.Option(help="Ignore a slowdown of up to this many percent.")] = 3,
     report: flags.Report = None,
     export: Export = None,
     local: flags.Local = False,
@@ -127,8 +131,8 @@ def _through_notebook(
 
     path = report_path(report, dated(f"{name}-"))
     given = {key: value for key, value in values.items() if value is not None}
-    if trouble := run_notebook(name, given | {"local": connection_of(chosen).remote is None}, path, prepared=found):
-        raise GpuwbError(f"the notebook behind {path} broke: {trouble}")
+    if problem := run_notebook(name, given | {"local": connection_of(chosen).remote is None}, path, prepared=found):
+        raise GpuwbError(f"the notebook of {path} failed: {problem}")
     return path
 
 

@@ -1,4 +1,4 @@
-"""The commands that run, take up and cancel campaigns."""
+"""The commands that run, resume and cancel campaigns."""
 
 import sys
 from collections.abc import Mapping
@@ -25,7 +25,9 @@ def run(
     local: flags.Local = False,
     fail_on: flags.FailOn = FailOn.FAIL,
     dry_run: flags.DryRun = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Start every node's test, and leave.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Start every node's test and exit. `gpuwb attach` gives the results.")
+    ] = False,
     report: flags.Report = None,
     report_per_node: PerNode = False,
     publish: flags.Publish = None,
@@ -121,7 +123,7 @@ def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> No
     shown = run_demo(report, say)
     print_rows(shown.rows, RESULT_COLUMNS, output, ("trigger", "node", "gpu", "model", "verdict", "reason"))
     for surprise in shown.surprises:
-        say(f"Not as planted: {surprise}")
+        say(f"The results do not match the planted faults: {surprise}")
     if not shown.surprises:
         say("It found every planted fault, and passed every healthy GPU. All of them were simulated.")
     for name, path in reversed(shown.reports.items()):
@@ -138,6 +140,6 @@ def _run_and_print(
     reported = run_reported(values, report, per_node=per_node, progress=sys.stderr)
     table = reported.result.table()
     print_frame(table, output, RESULT_BRIEF)
-    say(f"error: {reported.trouble}" if reported.trouble else reported.result)
+    say(f"error: {reported.problem}" if reported.problem else reported.result)
     say(f"Report: {reported.report}")
     raise typer.Exit(1 if fail_on.fails(table["verdict"]) else reported.exit_status)

@@ -25,7 +25,9 @@ app = typer.Typer()
 def check(
     recipe: flags.Recipe = None,
     fail_on: flags.FailOn = FailOn.FAIL,
-    on_error: Annotated[str, typer.Option(help="For a pre-start check with no verdict: hold or allow.")] = "hold",
+    on_error: Annotated[
+        str, typer.Option(help="What a pre-start check does with the workload if it cannot test: hold or allow.")
+    ] = "hold",
     output: flags.Output = Format.TABLE,
     **options: Any,
 ) -> None:

@@ -43,17 +43,25 @@ def gke(
     gpu_type: Annotated[str, typer.Option(help="t4, p4, p100, v100, l4, a100, a100-80gb, h100, or Google's name.")],
     extra: Annotated[list[str] | None, typer.Argument(help="After --, more flags for `node-pools create`.")] = None,
     gpus: Annotated[int, typer.Option(help="GPUs on each node.")] = 1,
-    machine_type: Annotated[str | None, typer.Option(help="By default, one that fits the GPUs.")] = None,
+    machine_type: Annotated[
+        str | None, typer.Option(help="The nodes' machine type. Default: one that fits the GPUs.")
+    ] = None,
     cluster: Annotated[str, typer.Option(help="The cluster's name.")] = "gpuwb",
     pool: Annotated[str, typer.Option("--pool", "--name", help="The pool's name.")] = "gpu",
-    location: Annotated[str | None, typer.Option("--location", "--region", help="By default, us-west1.")] = None,
+    location: Annotated[
+        str | None, typer.Option("--location", "--region", help="The cluster's region or zone. Default: us-west1.")
+    ] = None,
     zone: Annotated[str | None, typer.Option(help="The nodes' zone. By default, the region's zone b.")] = None,
-    project: Annotated[str | None, typer.Option(help="By default, gcloud's.")] = None,
-    bucket: Annotated[str | None, typer.Option(help="For reports. By default, PROJECT-gpuwb-reports.")] = None,
-    max_nodes: Annotated[int, typer.Option(help="How far the pool may grow.")] = 4,
-    driver: Annotated[str, typer.Option(help="GKE's default or latest, or Google's installer.")] = "default",
-    spot: Annotated[bool, typer.Option("--spot", help="Spot machines.")] = False,
-    existing_cluster: Annotated[bool, typer.Option("--existing-cluster", help="Do not make the cluster.")] = False,
+    project: Annotated[str | None, typer.Option(help="The Google Cloud project. Default: gcloud's.")] = None,
+    bucket: Annotated[str | None, typer.Option(help="The bucket for reports. Default: PROJECT-gpuwb-reports.")] = None,
+    max_nodes: Annotated[int, typer.Option(help="The most nodes that the pool may scale to.")] = 4,
+    driver: Annotated[
+        str, typer.Option(help="The GPU driver: default or latest (GKE's own), or installer (Google's DaemonSet).")
+    ] = "default",
+    spot: Annotated[bool, typer.Option("--spot", help="Use Spot VMs.")] = False,
+    existing_cluster: Annotated[
+        bool, typer.Option("--existing-cluster", help="Use an existing cluster, and create only the pool and bucket.")
+    ] = False,
     taints: Annotated[list[str] | None, typer.Option("--taint", help="Taint the pool: KEY=VALUE:EFFECT.")] = None,
     namespace: flags.Namespace = None,
 ) -> None:

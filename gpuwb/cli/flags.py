@@ -87,7 +87,7 @@ Selector = Annotated[
     str | None, typer.Option("--selector", "-l", callback=_not_blank, help=help_of(Options, "selector"))
 ]
 Nodes = Annotated[list[str] | None, typer.Option("--node", help=help_of(Options, "nodes"))]
-Local = Annotated[bool, typer.Option("--local", help="This machine, with no cluster.")]
+Local = Annotated[bool, typer.Option("--local", help="Use this machine's GPUs, with no cluster.")]
 From = Annotated[Path | None, typer.Option("--from", help="Read kubectl's saved output, with no cluster.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")]
 Report = Annotated[str | None, typer.Option("--report", help="The HTML file to write, or a folder for it.")]
@@ -104,7 +104,7 @@ Image = Annotated[str | None, typer.Option(help="The node image. {flavour} in it
 PullSecrets = Annotated[list[str] | None, typer.Option("--pull-secret", help="A Secret with which to pull the image.")]
 RuntimeClass = Annotated[str | None, typer.Option(help="The pods' RuntimeClass, where GPUs need one.")]
 Campaign = Annotated[
-    str | None, typer.Argument(callback=_not_blank, help="Its name. By default, the one that is unfinished.")
+    str | None, typer.Argument(callback=_not_blank, help="The campaign's name. Default: the only unfinished one.")
 ]
 
 Notebook = Annotated[str, typer.Argument(help="One of gpuwb's notebooks, such as fleet_report, or an .ipynb file.")]

@@ -16,13 +16,15 @@ from gpuwb.model.results.verdicts import FailOn
 app = typer.Typer()
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", help="The nodes, by name.")]
-Reason = Annotated[str, typer.Option(help="Why, for the record.")]
+Reason = Annotated[str, typer.Option(help="The reason, which is kept in the history.")]
 
 
 @app.command()
 @flags.with_options(WatchOptions)
 def watch(
-    once: Annotated[bool, typer.Option("--once", help="One pass, through the notebook, with a report.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Check health once, test what is unhealthy, write a report and exit.")
+    ] = False,
     fail_on: flags.FailOn = FailOn.FAIL,
     local: flags.Local = False,
     report: flags.Report = None,
@@ -62,7 +64,9 @@ def quarantine(
     node: flags.Nodes = None,
     selector: flags.Selector = None,
     reason: Reason = "",
-    run: Annotated[str | None, typer.Option(help="The run behind it. By default, the open failure's.")] = None,
+    run: Annotated[
+        str | None, typer.Option(help="The id of the run that led to this. Default: that of the node's open failure.")
+    ] = None,
     dry_run: flags.DryRun = False,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
@@ -73,7 +77,10 @@ def quarantine(
     table = workbench(context, namespace).quarantine(nodes, reason, selector=selector, run=run, dry_run=dry_run)
     print_frame(table, output)
     if stranded := sorted({name for names in table["cannot_return"] for name in names}):
-        say(f"warning: a deleted pod of these DaemonSets cannot return until the release: {', '.join(stranded)}")
+        say(
+            "warning: these DaemonSets do not tolerate the taint, so a deleted pod is not replaced until the release: "
+            + ", ".join(stranded)
+        )
 
 
 @app.command()

@@ -25,7 +25,9 @@ _BRIEF = ("node", "gpu", "uuid", "pci", "state", "xids", "workload", "findings",
 def health(
     saved: Annotated[
         list[Path] | None,
-        typer.Option("--from", help="A metrics page, a kernel log, nvidia-smi -q -x or dcgmi diag -j. Repeat it."),
+        typer.Option(
+            "--from", help="A metrics page, a kernel log, nvidia-smi -q -x or dcgmi diag -j. May be repeated."
+        ),
     ] = None,
     node: flags.Nodes = None,
     selector: flags.Selector = None,
@@ -57,7 +59,7 @@ def health(
 
 @app.command()
 def triage(
-    node: Annotated[str | None, typer.Argument(help="The node. With --local, none.")] = None,
+    node: Annotated[str | None, typer.Argument(help="The node's name. Leave it out with --local.")] = None,
     prometheus: Prometheus = None,
     exporter_selector: ExporterSelector = None,
     exporter_port: ExporterPort = None,

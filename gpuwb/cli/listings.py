@@ -46,7 +46,9 @@ def gpus(
 @app.command()
 def events(
     source: flags.From = None,
-    also: Annotated[list[str] | None, typer.Option("--also-namespace", help="Collect from here too.")] = None,
+    also: Annotated[
+        list[str] | None, typer.Option("--also-namespace", help="Also collect Events from this namespace.")
+    ] = None,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
@@ -73,7 +75,9 @@ def history(
 
 @app.command()
 def recipes(
-    recipe: Annotated[str | None, typer.Argument(help="Only this one. A site's YAML file is checked.")] = None,
+    recipe: Annotated[
+        str | None, typer.Argument(help="Show only this recipe. A YAML file of your own is also validated.")
+    ] = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
     """List and explain the recipes."""
@@ -91,7 +95,7 @@ def recipes(
 @config_app.command()
 def show(
     source: Annotated[str, typer.Argument(metavar="FILE", help="config.json, a manifest of it, or configmap/NAME.")],
-    node: Annotated[str | None, typer.Option(help="As this node would see it.")] = None,
+    node: Annotated[str | None, typer.Option(help="Show the test cases that apply to this node.")] = None,
     trigger: Annotated[str, typer.Option(help="MANUAL, AUTO_UNHEALTHY_GPU_WATCH or PRE_START_JOB_CHECK.")] = "MANUAL",
     context: flags.Context = None,
     namespace: flags.Namespace = None,

@@ -35,7 +35,7 @@ Secrets = Annotated[
 ]
 Placement = Annotated[list[str] | None, typer.Option("--on", help="Run this pod on a node with the label KEY=VALUE.")]
 Storage = Annotated[str, typer.Option(help="The size of the volume for history and reports.")]
-StorageClass = Annotated[str | None, typer.Option(help="Its StorageClass. By default, the cluster's.")]
+StorageClass = Annotated[str | None, typer.Option(help="The volume's StorageClass. Default: the cluster's.")]
 ManifestFormat = Annotated[str, typer.Option("--output", "-o", callback=_known_format, help="yaml or json.")]
 
 _MOST_DEADLINE_S = 10**7 * 86400
@@ -103,7 +103,7 @@ def pre_start(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def watcher(
     invocation: typer.Context,
-    name: Annotated[str, typer.Option(help="Of the Deployment and its volume.")] = "gpuwb-watcher",
+    name: Annotated[str, typer.Option(help="The name of the Deployment and its volume.")] = "gpuwb-watcher",
     workbench_image: WorkbenchImage = None,
     image: flags.Image = None,
     pull_secrets: flags.PullSecrets = None,
@@ -129,10 +129,14 @@ def watcher(
 def schedule(
     notebook: flags.Notebook = "manual_campaign",
     assignments: flags.Assignments = None,
-    cron: Annotated[str, typer.Option("--cron", "--schedule", help="When, in cron's five fields.")] = "0 3 * * 6",
-    time_zone: Annotated[str, typer.Option(help="The schedule's.")] = "Etc/UTC",
-    deadline: Annotated[str, typer.Option(help="Stop a run after so long: 90m, 4h.")] = "4h",
-    name: Annotated[str | None, typer.Option(help="Of the CronJob and its volume. By default, the notebook's.")] = None,
+    cron: Annotated[
+        str, typer.Option("--cron", "--schedule", help="The schedule, in cron's five fields.")
+    ] = "0 3 * * 6",
+    time_zone: Annotated[str, typer.Option(help="The schedule's time zone.")] = "Etc/UTC",
+    deadline: Annotated[str, typer.Option(help="Stop a run after this time: 90m, 4h.")] = "4h",
+    name: Annotated[
+        str | None, typer.Option(help="The name of the CronJob and its volume. Default: from the notebook's.")
+    ] = None,
     workbench_image: WorkbenchImage = None,
     image: flags.Image = None,
     pull_secrets: flags.PullSecrets = None,

@@ -19,13 +19,13 @@ def install(
     ] = False,
     exporters: Annotated[
         list[str] | None,
-        typer.Option("--exporter-namespace", help="Let an in-cluster watcher read the exporters there."),
+        typer.Option("--exporter-namespace", help="Let an in-cluster watcher read the exporters in this namespace."),
     ] = None,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Set a cluster up. It makes the namespace, the runner's rights and the policies that confine it."""
+    """Set a cluster up. It creates the namespace, the RBAC roles and the admission policies."""
     if not only_print:
         print_frame(workbench(context, namespace).install(exporters or ()), output)
         return
@@ -77,20 +77,22 @@ def cleanup(
 
 @app.command()
 def prune(
-    days: Annotated[float, typer.Option(help="Keep what is younger than this.")] = 7,
+    days: Annotated[float, typer.Option(help="Keep records that are younger than this many days.")] = 7,
     dry_run: flags.DryRun = False,
     context: flags.Context = None,
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Delete old records from the cluster. Only those that your history holds go."""
+    """Delete old records from the cluster. Only records that your history holds are deleted."""
     print_frame(workbench(context, namespace).prune(days, dry_run=dry_run), output)
 
 
 @app.command()
 def doctor(
     local: flags.Local = False,
-    kind: Annotated[bool, typer.Option("--kind", help="This machine, as a host for kind with GPUs.")] = False,
+    kind: Annotated[
+        bool, typer.Option("--kind", help="Check this machine as a host for a kind cluster with GPUs.")
+    ] = False,
     tolerate: flags.Tolerate = None,
     image: flags.Image = None,
     pull_secrets: flags.PullSecrets = None,

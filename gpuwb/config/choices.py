@@ -58,7 +58,7 @@ def case_resolver(device: Backend) -> Callable[[Case], tuple[Case, Recipe]]:
     def resolve(case: Case) -> tuple[Case, Recipe]:
         if case.framework != "RVS":
             raise UsageError(
-                f"the test case {case.recipe!r} is for {case.framework}, which is closed and gpuwb cannot run. "
+                f"the test case {case.recipe!r} is for {case.framework}, which is closed-source and gpuwb cannot run. "
                 "Remove its Framework and name one of `gpuwb recipes`; `acceptance` is the nearest."
             )
         recipe = load_recipe(case.recipe)

@@ -45,7 +45,7 @@ _Device = Annotated[Backend | None, About("cuda (NVIDIA or AMD GPUs; the default
 _Dialect = Annotated[Dialect | None, About("Names of labels and Events: gpuwb, amd or amd-1.4.")]
 _Tolerate = Annotated[
     tuple[str, ...],
-    About("Test despite the taint KEY[=VALUE][:EFFECT].", field=("Tolerate taints", "KEY[=VALUE][:EFFECT]")),
+    About("Tolerate the taint KEY[=VALUE][:EFFECT].", field=("Tolerate taints", "KEY[=VALUE][:EFFECT]")),
 ]
 _Quarantine = Annotated[bool, About("Keep new pods off each node that fails.")]
 _MaxQuarantined = Annotated[_Count, About("The most nodes that may be in quarantine.")]
@@ -60,7 +60,9 @@ class Options(Struct, frozen=True, kw_only=True):
             ("Recipe file", "a YAML file of your own"),
         ),
     ] = None
-    nodes: Annotated[tuple[str, ...] | None, About("A node by name. Repeat it, or use commas.", ("--node",))] = None
+    nodes: Annotated[
+        tuple[str, ...] | None, About("A node by name. May be repeated, or a list with commas.", ("--node",))
+    ] = None
     selector: _Selector = None
     pool: Annotated[str | None, About("Only the nodes that this node pool has now.")] = None
     config: _Config = None
@@ -70,14 +72,14 @@ class Options(Struct, frozen=True, kw_only=True):
     ] = None
     iterations: Annotated[int | None, About("How many times to run the recipe.", field=("Iterations", "1"))] = None
     stop_on_failure: Annotated[
-        bool | None, About("Whether a failed iteration is the last.", ("--stop-on-failure/--keep-going",))
+        bool | None, About("Stop after an iteration in which a GPU fails.", ("--stop-on-failure/--keep-going",))
     ] = None
     timeout: _Timeout = None
     device: _Device = None
     dialect: _Dialect = None
     expect_gpus: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        About("Fail a node that has fewer GPUs.", field=("GPUs expected on a node", "any number")),
+        About("Fail a node that has fewer GPUs than this.", field=("GPUs expected on a node", "any number")),
     ] = None
     wait: Annotated[
         float, About("Seconds to wait for a busy node before skipping it.", field=("Wait if busy, seconds", "0"))
@@ -89,13 +91,15 @@ class Options(Struct, frozen=True, kw_only=True):
     group_by: Annotated[str | None, About("The label that makes a group, such as a rack's.")] = None
     max_failures: Annotated[
         int | None,
-        About("Start no more tests once so many nodes have failed.", field=("Stop after failed nodes", "never")),
+        About("Start no more tests once this many nodes have failed.", field=("Stop after failed nodes", "never")),
     ] = None
     gpu_hours: Annotated[
-        float | None, About("Skip the nodes that do not fit this budget.", field=("Budget, GPU-hours", "none"))
+        float | None,
+        About("A budget of GPU-hours. Nodes that do not fit it are skipped.", field=("Budget, GPU-hours", "none")),
     ] = None
     deadline: Annotated[
-        str | None, About("End by then: 90m, 2h, 1d, or an ISO 8601 time.", field=("Deadline", "90m, 2h or a time"))
+        str | None,
+        About("When the campaign must end: 90m, 2h, 1d, or an ISO 8601 time.", field=("Deadline", "90m, 2h or a time")),
     ] = None
     quarantine: _Quarantine = False
     max_quarantined: _MaxQuarantined = 3
@@ -103,7 +107,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 class WatchOptions(Struct, frozen=True, kw_only=True):
-    duration: Annotated[_Seconds | None, About("Like --once, polling for so many seconds.")] = 0
+    duration: Annotated[_Seconds | None, About("Like --once, but keep polling for this many seconds.")] = 0
     interval: Annotated[float, Meta(gt=0, le=_YEAR_S), About("Seconds between polls.")] = 30
     cooldown: Annotated[_Seconds, About("Seconds between two tests of a GPU.")] = 1800
     selector: _Selector = None
@@ -116,15 +120,19 @@ class WatchOptions(Struct, frozen=True, kw_only=True):
     route: Annotated[Route | None, About(f"How a pod reaches a withdrawn GPU: {', '.join(Route)}.")] = None
     tolerate: _Tolerate = ()
     max_nodes: Annotated[_Count, About("Nodes to test at once.")] = 10
-    max_unhealthy: Annotated[_Count | None, About("Start no test if more nodes turn unhealthy at once.")] = None
+    max_unhealthy: Annotated[_Count | None, About("Start no test if more nodes than this turn unhealthy at once.")] = (
+        None
+    )
     quarantine: _Quarantine = False
     max_quarantined: _MaxQuarantined = 3
-    new_nodes: Annotated[str | None, About("Test each node that joins with this recipe.")] = None
+    new_nodes: Annotated[str | None, About("Run this recipe on each node that joins the cluster.")] = None
     prometheus: Annotated[str | None, About("Read the exporters' series from this server, by URL.")] = None
-    exporter_selector: Annotated[str | None, About("The labels of the exporters' pods, if they are unusual.")] = None
+    exporter_selector: Annotated[
+        str | None, About("A label selector for the exporters' pods, if they lack the usual labels.")
+    ] = None
     exporter_port: Annotated[int | None, About("The exporters' port, if it is not 9400 (NVIDIA) or 5000 (AMD).")] = None
-    requests_per_second: Annotated[float, About("The most exporters to ask in a second.")] = 50
-    prune: Annotated[bool, About("Prune old records. Use it only if GPUWB_HOME is on a lasting volume.")] = False
+    requests_per_second: Annotated[float, About("The most exporters to scrape in a second.")] = 50
+    prune: Annotated[bool, About("Prune old records. Use it only if GPUWB_HOME is on a persistent volume.")] = False
     listen: Annotated[str | None, About("Serve /healthz and /metrics at [HOST:]PORT.")] = None
     reports: Annotated[str | None, About("A folder for a page of each test.", ())] = None
     summary: Annotated[str | None, About("A JSON file for the verdict and the rows.", ())] = None

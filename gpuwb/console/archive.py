@@ -37,23 +37,23 @@ class Archive:
         # The campaign to choose once the list has it.
         self._wanted: str | None = None
         self._period, self._campaign = parts.choice("Period", PERIODS, value=7), parts.choice("Campaign", ())
-        self._save, self._said, self._sheet = (
+        self._save, self._said, self._panel = (
             state.button("Save as HTML", self._write),
             widgets.HTML(),
-            parts.Sheet(state),
+            parts.Panel(state),
         )
         self._save.disabled = True
         choosing = parts.line(
             self._period, self._campaign.add_class("wide"), state.button("Open", self._open), self._save
         )
-        self.widget = parts.column(choosing, self._said, self._sheet.widget)
+        self.widget = parts.column(choosing, self._said, self._panel.widget)
         state.watch(self.load, self._period)
 
     def load(self) -> None:
         since = datetime.now(UTC) - timedelta(days=self._period.value)
         self._listing.ask(
             "Reading the history",
-            lambda: _campaigns(self._state.site.synced_history().results(since=since)),
+            lambda: _campaigns(self._state.connection.synced_history().results(since=since)),
             self._list,
         )
 
@@ -75,13 +75,13 @@ class Archive:
         self._opening.ask("Drawing the result", lambda: self._read(name), self._draw)
 
     def _read(self, name: str) -> tuple[Result | None, tuple[Block, ...]]:
-        site = self._state.site
-        history = site.synced_history()
+        connection = self._state.connection
+        history = connection.synced_history()
         plan = None
         with contextlib.suppress(GpuwbError):
-            plan = known_plan(site.remote, history, name)
+            plan = known_plan(connection.remote, history, name)
         if plan is None:
-            why = "The plan of this campaign is not at hand"
+            why = "The plan of this campaign is not available"
         else:
             records = history.records(plan.all_runs())
             if len(records) == len(plan.all_runs()):
@@ -96,7 +96,7 @@ class Archive:
 
     def _draw(self, opened: tuple[Result | None, tuple[Block, ...]]) -> None:
         self.result, blocks = opened
-        self._sheet.show(*blocks)
+        self._panel.show(*blocks)
         self._save.disabled = self.result is None
 
     def _write(self) -> None:

@@ -20,14 +20,14 @@ _HEALTH = {"state": "State", CARD: "Node and GPU", "finding": "Findings", "note"
 
 class Health:
     def __init__(self, state: ConsoleState, picker: Picker) -> None:
-        self._state, self._picker, self._latest, self._sheet = state, picker, Latest(state), parts.Sheet(state)
+        self._state, self._picker, self._latest, self._panel = state, picker, Latest(state), parts.Panel(state)
         buttons = parts.line(state.button("Refresh", self.load), state.button("Triage", self._triage))
-        self.widget = parts.column(buttons, self._sheet.widget)
+        self.widget = parts.column(buttons, self._panel.widget)
 
     def load(self) -> None:
         names, scope = self._picker.names, _scope(self._state, self._picker)
-        self._sheet.show()
-        self._latest.ask("Reading health", lambda: self._read(names, scope), lambda blocks: self._sheet.show(*blocks))
+        self._panel.show()
+        self._latest.ask("Reading health", lambda: self._read(names, scope), lambda blocks: self._panel.show(*blocks))
 
     def _read(self, names: Sequence[str], scope: Html) -> list[Block]:
         found = rows_of(self._state.workbench.health(nodes=names or None))
@@ -42,35 +42,39 @@ class Health:
 
     def _triage(self) -> None:
         names = self._picker.names
-        if self._state.site.remote and len(names) != 1:
+        if self._state.connection.remote and len(names) != 1:
             raise UsageError("triage looks at one node: pick exactly one under Fleet")
         self._latest.ask(
             "Looking at the node",
             lambda: Html(self._state.workbench.triage(*names)._repr_html_()),
-            self._sheet.show,
+            self._panel.show,
         )
 
 
 class Events:
     def __init__(self, state: ConsoleState, picker: Picker) -> None:
-        self._state, self._picker, self._latest, self._sheet = state, picker, Latest(state), parts.Sheet(state)
+        self._state, self._picker, self._latest, self._panel = state, picker, Latest(state), parts.Panel(state)
         self._period = parts.choice("Period", PERIODS, value=7)
         self._reason = parts.choice("Reason", [("any", None), *((name, name) for name in sorted(TEST_REASONS))])
         filters = parts.line(self._period, self._reason, state.button("Refresh", self.load))
-        self.widget = parts.column(filters, self._sheet.widget)
+        self.widget = parts.column(filters, self._panel.widget)
         state.watch(self.load, self._period, self._reason)
 
     def load(self) -> None:
         days, reason, names = self._period.value, self._reason.value, self._picker.names
         scope = _scope(self._state, self._picker)
-        self._sheet.show()
+        self._panel.show()
         self._latest.ask(
             "Reading Events",
             lambda: self._state.workbench.timeline(days=days, nodes=names or None, reason=reason).show().blocks,
-            lambda blocks: self._sheet.show(scope, *blocks),
+            lambda blocks: self._panel.show(scope, *blocks),
         )
 
 
 def _scope(state: ConsoleState, picker: Picker) -> Html:
-    everything = "Every GPU node. Pick some under Fleet to narrow this." if state.site.remote else "This machine."
+    everything = (
+        "Every GPU node. Pick some under Fleet to narrow this."
+        if state.connection.remote
+        else "Check this machine, not a cluster."
+    )
     return Html(parts.paragraph(picker.sentence or everything))

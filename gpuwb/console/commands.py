@@ -18,16 +18,16 @@ from gpuwb.workbench.options.connection import Connection
 _UNKNOWN_KUBECONFIG = "PATH/TO/KUBECONFIG"
 
 
-def connection(site: Connection) -> dict[str, Any] | None:
+def connection(connection: Connection) -> dict[str, Any] | None:
     """The arguments with which `gpuwb.connect` reaches this very cluster; None for this machine."""
-    if site.remote is None:
+    if connection.remote is None:
         return None
     settings = load_settings()
-    given = _route(site.remote) | {
-        "namespace": site.remote.namespace,
-        "image": site.image or settings.image,
-        "pull_secrets": list(site.pull_secrets or settings.pull_secrets),
-        "runtime_class": site.runtime_class or settings.runtime_class,
+    given = _route(connection.remote) | {
+        "namespace": connection.remote.namespace,
+        "image": connection.image or settings.image,
+        "pull_secrets": list(connection.pull_secrets or settings.pull_secrets),
+        "runtime_class": connection.runtime_class or settings.runtime_class,
     }
     return {name: value for name, value in given.items() if value}
 

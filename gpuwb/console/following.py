@@ -44,7 +44,7 @@ class Following:
 class _Run:
     def __init__(self, state: ConsoleState, campaign: Campaign, open_result: Callable[[Result], object]) -> None:
         self._state, self._campaign, self.is_over = state, campaign, False
-        self._top, self._outcome = widgets.HTML(), parts.Sheet(state)
+        self._top, self._outcome = widgets.HTML(), parts.Panel(state)
         self._nodes, self._gpus = parts.Listing(state, _node_table([])), parts.Listing(state, _gpu_table([]), _GPU_ROWS)
         self._confirmation = parts.Confirmation(state)
         self._cancel = state.button("Cancel the test…", self._ask_to_cancel)
@@ -70,7 +70,7 @@ class _Run:
             self._outcome.show(*self._result.show_verdict().blocks)
             parts.reveal(self._open, True)
         except Exception as error:
-            self._top.value = parts.paragraph(f"Campaign {self._campaign.id} stopped unexpectedly: {error}", "trouble")
+            self._top.value = parts.paragraph(f"Campaign {self._campaign.id} stopped unexpectedly: {error}", "problem")
             self._live.children = [self._top]
             parts.reveal(self._live, True)
             raise

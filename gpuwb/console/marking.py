@@ -16,7 +16,7 @@ from gpuwb.workbench.options.frames import rows_of
 from gpuwb.workbench.options.labels import parse_labels
 
 _SHOWN = {"node": "Node", "result": "Result", "changes": "Changes", "error": "Error", "why": "Reason"}
-_SHOWN |= {"cannot_return": "DaemonSets that could not return", "cleared": "Closes the failures of"}
+_SHOWN |= {"cannot_return": "DaemonSets that do not tolerate the taint", "cleared": "Closes the failures of"}
 
 
 class Marking:
@@ -24,7 +24,7 @@ class Marking:
         self._state, self._picker = state, picker
         self._labels = parts.field("Labels", "burn-in=done  old-label-")
         self._reason = parts.field("Reason", "kept in the node's history")
-        self._confirmation, self._outcome = parts.Confirmation(state), parts.Sheet(state)
+        self._confirmation, self._outcome = parts.Confirmation(state), parts.Panel(state)
         self._controls = parts.line(
             parts.line(self._labels, state.button("Label…", self._label)),
             parts.line(

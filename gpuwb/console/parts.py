@@ -110,7 +110,7 @@ class Listing:
             self._rows.value = replace(table, rows=self._pager.cut(table.rows), columns=(), first=self._size).as_html()
 
 
-class Sheet:
+class Panel:
     """Shows a report's blocks."""
 
     def __init__(self, state: ConsoleState) -> None:
@@ -140,10 +140,10 @@ class Confirmation:
 
     def __init__(self, state: ConsoleState) -> None:
         self._pending: list[Action] = []
-        self._latest, self._sheet, self._question = Latest(state), Sheet(state), widgets.HTML()
+        self._latest, self._panel, self._question = Latest(state), Panel(state), widgets.HTML()
         self._yes = state.button("", self._confirm)
         buttons = line(self._yes, state.button("Go back", self.withdraw))
-        self.widget = column(self._question, self._sheet.widget, buttons).add_class("confirmation")
+        self.widget = column(self._question, self._panel.widget, buttons).add_class("confirmation")
         self.withdraw()
 
     def prepare(self, doing: str, find: Callable[[], Any], ask: Callable[[Any], object]) -> None:
@@ -153,7 +153,7 @@ class Confirmation:
 
     def ask(self, question: str, blocks: Sequence[Block], answer: str, action: Action | None, style: str) -> None:
         self._question.value = paragraph(question, "question")
-        self._sheet.show(*blocks)
+        self._panel.show(*blocks)
         self._yes.description, self._yes.button_style = answer, style
         self._pending[:] = [action] if action else []
         reveal(self._yes, action)

@@ -23,7 +23,7 @@ _SHOWN = {"node": "Node", "action": "Action", "recipe": "Recipe", "gpus": "GPUs"
 class Planning:
     def __init__(self, state: ConsoleState, picker: Picker, start: Callable[[Plan], None]) -> None:
         self._state, self._picker, self._start = state, picker, start
-        self._connection = commands.connection(state.site)
+        self._connection = commands.connection(state.connection)
         self._target, self._commands = widgets.HTML(), widgets.HTML()
         self._confirmation = parts.Confirmation(state)
         self._plan = state.button("Show the plan", self._make_plan, "primary")
@@ -35,13 +35,13 @@ class Planning:
         self._repick()
 
     def _repick(self) -> None:
-        sentence = self._picker.sentence if self._state.site.remote else "This machine"
+        sentence = self._picker.sentence if self._state.connection.remote else "This machine"
         self._target.value = parts.paragraph(sentence or "No node is picked. Pick some under Fleet.", "question")
         self._plan.disabled = not sentence
         self._settings.offer_gpus(max((row["gpus"] or 0 for row in self._picker.picked), default=0))
 
     def _options(self) -> dict[str, Any]:
-        return self._settings.options() | (self._picker.scope() if self._state.site.remote else {})
+        return self._settings.options() | (self._picker.scope() if self._state.connection.remote else {})
 
     def _edited(self) -> None:
         self._confirmation.withdraw()
@@ -49,7 +49,7 @@ class Planning:
             options = self._options()
         except UsageError as error:
             # Half-typed text is no cause for a notice that has to be dismissed.
-            self._commands.value = parts.paragraph(str(error), "trouble")
+            self._commands.value = parts.paragraph(str(error), "problem")
             return
         call = commands.library_call(self._connection, options)
         command = commands.papermill_command(self._connection, options)
@@ -60,7 +60,7 @@ class Planning:
     def _make_plan(self) -> None:
         options = self._options()
         cordoned = [row for row in self._picker.picked if row["cordoned"] and "nodes" in options]
-        by_name = f"Picked by name, so not spared for being cordoned: {count(len(cordoned), 'node')}."
+        by_name = f"Cordoned, but tested because they were picked by name: {count(len(cordoned), 'node')}."
         notices = [by_name] if cordoned else []
         notices += [f"Only these GPUs of each node: {', '.join(options['gpus'])}."] if "gpus" in options else []
         notices += ["Nodes that fail will be quarantined."] if "quarantine" in options else []

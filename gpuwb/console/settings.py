@@ -32,12 +32,12 @@ class Settings:
         self._recipes = {row["recipe"]: row for row in rows_of(recipes())}
         self._recipe, self._about = parts.choice("Recipe", self._recipes.keys(), value=_FIRST_RECIPE), widgets.HTML()
         self._device = parts.choice("Device", [("default", None), *((item.value, item.value) for item in Backend)])
-        left_out = () if state.site.remote else _ONLY_IN_A_CLUSTER
+        left_out = () if state.connection.remote else _ONLY_IN_A_CLUSTER
         more = [name for name in _FIELDS if name not in (*_MAIN, *left_out)]
         self._fields = {name: parts.field(*_FIELDS[name]) for name in (*_MAIN, *more)}
         self._keep_going = parts.tick("Go on after a failed iteration")
         self._quarantine = parts.tick("Quarantine nodes that fail")
-        parts.reveal(self._quarantine, state.site.remote)
+        parts.reveal(self._quarantine, state.connection.remote)
         self._toggles: list[Any] = []
         self._gpus, self._which = parts.line().add_class("gpus"), widgets.HTML()
         rest = parts.column(
@@ -75,7 +75,7 @@ class Settings:
         given |= {"device": self._device.value} if self._device.value else {}
         given |= {"stop_on_failure": False} if self._keep_going.value else {}
         given |= {"quarantine": True} if self._quarantine.value else {}
-        checked = msgspec.json.decode(msgspec.json.encode(parse_options(Options, given, self._state.site)))
+        checked = msgspec.json.decode(msgspec.json.encode(parse_options(Options, given, self._state.connection)))
         return {name: checked[name] for name in given}
 
     def _chosen_gpus(self) -> tuple[str, ...]:
@@ -87,7 +87,9 @@ class Settings:
         recipe = self._recipes[self._recipe.value]
         length = f"{recipe['seconds'] / 60:.0f} min" if recipe["seconds"] >= 120 else f"{recipe['seconds']:.0f} s"
         about = f"{recipe['description']} At least {length} on a real GPU."
-        self._about.value = parts.paragraph("The file under More settings decides." if self._recipe.disabled else about)
+        self._about.value = parts.paragraph(
+            "The recipe file under More settings is used." if self._recipe.disabled else about
+        )
         some = "Only these, on each node. The whole node must be idle."
-        self._which.value = parts.paragraph(some if self._chosen_gpus() else "All GPUs, unless you press some.")
+        self._which.value = parts.paragraph(some if self._chosen_gpus() else "All GPUs, unless you select some.")
         self._changed()

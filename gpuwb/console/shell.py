@@ -43,7 +43,7 @@ class Console:
         }
         self._loaders: dict[str, Action] = {"Fleet": self._refresh, "Results": self._archive.load}
         self._loaders |= {"Health": health.load, "Events": events.load}
-        names = [name for name in self._pages if state.site.remote or name not in ("Fleet", "Events")]
+        names = [name for name in self._pages if state.connection.remote or name not in ("Fleet", "Events")]
         self._header, self._tabs = widgets.HTML(), widgets.ToggleButtons(options=names).add_class("tabs")
         # Only the open page is in the browser: a figure drawn while hidden would have no width.
         self._body = widgets.VBox().add_class("page")
@@ -86,13 +86,15 @@ class Console:
         return {**self.widget._repr_mimebundle_(**options), "text/plain": repr(self)}
 
     def _draw_header(self, is_simulated: bool) -> None:
-        self._header.value = render("console_header.html", cluster=self._state.site.remote, simulated=is_simulated)
+        self._header.value = render(
+            "console_header.html", cluster=self._state.connection.remote, simulated=is_simulated
+        )
 
     def _identify(self) -> None:
-        self._draw_header(self._state.site.cluster.is_sandbox)
+        self._draw_header(self._state.connection.cluster.is_sandbox)
 
     def _refresh(self) -> None:
-        if self._state.site.remote:
+        if self._state.connection.remote:
             self._picker.load()
 
     def _go(self, page: str) -> None:

@@ -1,4 +1,4 @@
-"""What the pages share: the workbench, work in the background, and the one place where trouble is shown."""
+"""What the pages share: the workbench, work in the background, and the one place where errors are shown."""
 
 import contextlib
 import logging
@@ -41,8 +41,8 @@ class _Warnings(logging.Handler):
 
 class ConsoleState:
     def __init__(self, workbench: Workbench) -> None:
-        self.workbench, self.site = workbench, connection_of(workbench)
-        self.where = f"context {self.site.remote.context}" if self.site.remote else "this machine"
+        self.workbench, self.connection = workbench, connection_of(workbench)
+        self.where = f"context {self.connection.remote.context}" if self.connection.remote else "this machine"
         self.closed = threading.Event()
         self._lock = threading.RLock()
         self._notices: list[_Notice] = []

@@ -26,7 +26,7 @@ def read_metrics(table: bytes) -> Metrics:
         ticks, links = _fields(table)
     except (struct.error, IndexError):
         ticks, links = {}, ()
-    # ppt is the ordinary power cap, which a sound GPU meets under full load.
+    # ppt is the ordinary power cap, which a healthy GPU meets under full load.
     ticks = {name: count for name, count in ticks.items() if name != "ppt" and count not in _NOT_REPORTED}
     down = tuple(number for number, state in enumerate(links) if state == _DOWN)
     return Metrics(ticks, links.count(_UP) if down or _UP in links else None, down)

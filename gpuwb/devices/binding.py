@@ -14,6 +14,6 @@ def binding_variables(gpus: Sequence[Gpu]) -> dict[str, str]:
     # HIP applies its own two variables after ROCr's, so an inherited one must not stand.
     in_order = ",".join(map(str, range(len(gpus))))
     variables |= dict.fromkeys(("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), in_order)
-    # Sums made with atomic additions differ from run to run, and a sound GPU's digests would not repeat.
+    # Sums made with atomic additions differ from run to run, and a healthy GPU's digests would not repeat.
     variables["ROCBLAS_DEFAULT_ATOMICS_MODE"] = "0"
     return variables | {"ROCR_VISIBLE_DEVICES": ",".join(map(rocr_selector, gpus))}

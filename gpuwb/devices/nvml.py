@@ -32,7 +32,7 @@ _SLOWDOWNS = {
     0x80: "power_brake",
 }
 # Replays and recoveries, as (field, link): the first set that the card answers is used. Blackwell has only the second,
-# and an old driver only the third. CRC errors are left out, because a sound link corrects some.
+# and an old driver only the third. CRC errors are left out, because a healthy link corrects some.
 _LINKS = range(pynvml.NVML_NVLINK_MAX_LINKS)
 _NVLINK_FIELDS = (
     list(product((pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY), _LINKS)),

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpuwb.devices.formats import Format
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 
 Words = NDArray[np.uint64]
 
@@ -30,9 +30,9 @@ DIGEST_WORDS = DIGEST_LANES + 2
 
 
 class DeviceError(Exception):
-    def __init__(self, trouble: Trouble, detail: str) -> None:
+    def __init__(self, stop_reason: StopReason, detail: str) -> None:
         super().__init__(detail)
-        self.trouble = trouble
+        self.stop_reason = stop_reason
 
 
 class Shape(IntEnum):

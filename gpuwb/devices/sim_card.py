@@ -60,7 +60,7 @@ class SimulatedCard:
         return self._figures[precision] * 1e10 * percent * self._pace()
 
     def memory_bytes_s(self) -> float:
-        # A published floor is three quarters of what a sound card gives.
+        # A published floor is three quarters of what a healthy card gives.
         floor = min(self._figures.get("copy_floor_gb_s", math.inf), 0.55 * self._figures["memory_gb_s"])
         return floor / 0.75 * 1e9 * self._pace()
 

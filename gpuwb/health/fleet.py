@@ -59,7 +59,7 @@ class FleetReader:
         self._registered = [make(api) for make in HEALTH_SOURCES]
 
     def read(self, nodes: Sequence[GpuNode], pods: Iterable[Pod]) -> list[NodeHealth]:
-        """In the order of `nodes`. It lists nothing itself, and whatever fails becomes a node's trouble.
+        """In the order of `nodes`. It lists nothing itself, and whatever fails becomes a node's problem.
 
         `pods` are the cluster's unfinished ones. A finished one among them counts only for its pre-start check.
         """
@@ -96,6 +96,6 @@ def _judge(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Iterabl
         return judge_node(node, scrape, pods, observed)
     except Exception as error:  # One odd node must not blind a watcher to all the others.
         _log.debug("cannot judge %s", node.name, exc_info=True)
-        why = silence("gpuwb", f"cannot make sense of this node: {error!r}")
+        why = silence("gpuwb", f"cannot read this node: {error!r}")
         unknown = GpuHealth(node=node.name, gpu=Gpu(), state=State.UNKNOWN, findings=(why,))
-        return NodeHealth(node=node.name, gpus=(unknown,), troubles=(why.text,))
+        return NodeHealth(node=node.name, gpus=(unknown,), problems=(why.text,))

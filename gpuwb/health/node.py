@@ -55,7 +55,7 @@ def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Ite
         node=node.name,
         gpus=tuple(card.conclude(workload_known=is_known and card is not cards.unplaced) for card in rows),
         withdrawn=withdrawn,
-        troubles=tuple(f"{finding.source}: {finding.text}" for finding in silences),
+        problems=tuple(f"{finding.source}: {finding.text}" for finding in silences),
     )
 
 
@@ -102,7 +102,10 @@ class _Cards:
             text, step = f"{text}, and the evidence points to this one", "Test it, then restart the device plugin."
         else:
             suspects = [self.unplaced]
-            text, step = f"{text}, and no source says which", "Test the node once it is idle, or read its kernel log."
+            text, step = (
+                f"{text}, and no health source says which",
+                "Test the node once it is idle, or read its kernel log.",
+            )
         for card in suspects:
             finding = HealthFinding(
                 source="allocatable", state=State.UNHEALTHY, text=text, next_step=step, key="withdrawn"

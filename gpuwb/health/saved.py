@@ -19,11 +19,11 @@ MAX_REPORT_BYTES = 64 << 20
 _KINDS = f"{', '.join(reader.description for reader in FILE_READERS)} or a kernel log (`dmesg`)"
 # What people bring by mistake, and what to bring in its place.
 _NEAR_MISSES = {
-    r"Link \d+: |NVLink": "the state of NVLinks. Bring the output of `nvidia-smi -q -x`, and `dmesg` for link errors",
-    r"NVIDIA-SMI has failed|Failed to initialize NVML": "nvidia-smi failing. Bring the output of `dmesg`",
-    r"NVIDIA-SMI|NVSMI LOG|UUID: GPU-": "other output of nvidia-smi. Bring that of `nvidia-smi -q -x`",
-    r"\| Diagnostic +\| Result": "DCGM's table. Bring the output of the same `dcgmi diag` with -j",
-    r"AMD-SMI|ROCm System|\"asic\"|Associated Workload": "output of AMD's tools. Bring their exporter's /metrics page",
+    r"Link \d+: |NVLink": "the state of NVLinks. Use the output of `nvidia-smi -q -x`, and `dmesg` for link errors",
+    r"NVIDIA-SMI has failed|Failed to initialize NVML": "nvidia-smi failing. Use the output of `dmesg`",
+    r"NVIDIA-SMI|NVSMI LOG|UUID: GPU-": "other output of nvidia-smi. Use that of `nvidia-smi -q -x`",
+    r"\| Diagnostic +\| Result": "DCGM's table. Use the output of the same `dcgmi diag` with -j",
+    r"AMD-SMI|ROCm System|\"asic\"|Associated Workload": "output of AMD's tools. Use their exporter's /metrics page",
     r"\"resultType\"": "an answer of Prometheus. Give the server's address to --prometheus",
 }
 
@@ -83,7 +83,9 @@ class _Reports:
         self.size += len(block)
         if self.size > MAX_REPORT_BYTES:
             limit = f"the limit of {MAX_REPORT_BYTES >> 20} MiB"
-            raise GpuwbError(f"its metrics or reports are larger than {limit}. Only a kernel log on its own may be")
+            raise GpuwbError(
+                f"its metrics or reports are larger than {limit}. Only a kernel log on its own may be larger"
+            )
 
     def observations(self, place: str) -> list[Observation]:
         text = "".join(self._blocks) if self.size else ""

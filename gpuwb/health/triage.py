@@ -1,4 +1,4 @@
-"""One node's troubled GPUs: the evidence, who is affected, what each card did before, and one next step."""
+"""One node's faulty GPUs: the evidence, who is affected, what each card did before, and one next step."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
@@ -23,7 +23,7 @@ _TEST_WITHDRAWN = " No pod can request a withdrawn GPU: `gpuwb watch --once` tes
 class Past(Struct, frozen=True):
     """What is remembered, apart from the health sources."""
 
-    standing: status.NodeTestStatus
+    node_status: status.NodeTestStatus
     # The cards that tests have seen, which know more of themselves than an exporter does.
     cards: Sequence[Gpu]
     entries: Sequence[Entry]
@@ -51,7 +51,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
     suspects: tuple[Suspect, ...]
     # Every pod that holds a GPU of the node.
     pods: tuple[str, ...]
-    troubles: tuple[str, ...]
+    problems: tuple[str, ...]
     next_step: str
 
 
@@ -64,7 +64,7 @@ def assess(health: NodeHealth, pods: Sequence[str], past: Past) -> Assessment:
         gpus=tuple(gpus),
         suspects=tuple(_suspect(gpu, past) for gpu in ranked if gpu.state.is_fault),
         pods=tuple(pods),
-        troubles=health.troubles,
+        problems=health.problems,
         next_step=_next_step(ranked[0], past) + (_TEST_WITHDRAWN if health.withdrawn else ""),
     )
 
@@ -81,7 +81,7 @@ def _named(gpu: Gpu, cards: Sequence[Gpu]) -> Gpu:
 
 def _with_open_failures(gpus: list[GpuHealth], past: Past) -> list[GpuHealth]:
     """An exporter cannot see a wrong answer, so a card that it calls healthy may still have one against it."""
-    for open_finding in past.standing.findings:
+    for open_finding in past.node_status.findings:
         place = next((place for place, gpu in enumerate(gpus) if _is_about(open_finding, gpu.gpu)), None)
         if place is None:
             named = _named(Gpu(uuid=open_finding.uuid, index=open_finding.index), past.cards)
@@ -159,9 +159,11 @@ def _has_failed_again(health: GpuHealth, past: Past) -> bool:
 
 def _next_step(worst: GpuHealth, past: Past) -> str:
     if worst.state is State.HEALTHY:
-        return "No source shows a fault. Only a test finds wrong answers: run `acceptance` if you doubt this node."
+        return (
+            "No health source shows a fault. Only a test finds wrong answers: run `acceptance` if you doubt this node."
+        )
     if worst.state is State.UNKNOWN:
-        return worst.next_step or "No source speaks for this node's GPUs, so test it."
+        return worst.next_step or "No health source reports on this node's GPUs. Test it with `gpuwb run`."
     if _has_failed_again(worst, past):
         return (
             f"{gpu_name(worst.gpu)}: It has failed more than once. Keep work off it. If it was reset in between, "

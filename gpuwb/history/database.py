@@ -30,7 +30,7 @@ HISTORY_FORMAT = 1
 QUIET_WAIT_S, LONGEST_WAIT_S = 5, 120
 UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, zlib.error, gzip.BadGzipFile, EOFError)
 # SQLite's words for a file that cannot be reached or has no room. Any other error is taken for damage.
-_DISK_TROUBLES = ("FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "NOLFS", "NOMEM")
+_DISK_ERRORS = ("FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "NOLFS", "NOMEM")
 
 COLUMNS = ", ".join(f'"{name}"' for name in RESULT_COLUMNS)
 FAILED = "verdict IN ('fail', 'timeout')"
@@ -146,7 +146,7 @@ class Database:
                     "Another process holds it, or its file system's locks do not work, as on some network folders: "
                     "let GPUWB_HOME choose a folder on a local disk."
                 )
-            elif isinstance(error, OSError) or name.startswith(_DISK_TROUBLES):
+            elif isinstance(error, OSError) or name.startswith(_DISK_ERRORS):
                 remedy = "Check that its disk has room and is writable, or let GPUWB_HOME choose another folder."
             else:
                 raise self._damaged(verb, error) from error

@@ -47,7 +47,7 @@ def stored_record(packed: bytes) -> Record:
     return msgspec.json.decode(gzip.decompress(packed), type=Record)
 
 
-def is_sound(packed: bytes) -> bool:
+def is_intact(packed: bytes) -> bool:
     try:
         return bool(gzip.decompress(packed))
     except UNDECODABLE:
@@ -55,7 +55,7 @@ def is_sound(packed: bytes) -> bool:
 
 
 def rank(record: Record) -> tuple[int, str]:
-    """A failure that was found outranks a stand-in that knows of none. A later checkpoint may take one back."""
+    """A failure that was found outranks a placeholder that knows of none. A later checkpoint may take one back."""
     is_telling = record.verdict.is_failure or record.origin is Origin.CHECKPOINT
     return 2 * record.origin.trust + is_telling, stamp(record.finished)
 
@@ -80,7 +80,7 @@ def insert_record(db: sqlite3.Connection, record: Record) -> None:
     trust, time = rank(record)
     query = "SELECT (trust, time) > (?, ?), (trust, time) = (?, ?), record FROM runs WHERE run = ?"
     for is_better, is_same, stored in db.execute(query, (trust, time, trust, time, record.run)).fetchall():
-        if is_better or (is_same and is_sound(stored)):
+        if is_better or (is_same and is_intact(stored)):
             return
     run = (record.run, record.campaign, trust, time, pack(record))
     db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", run)

@@ -1,4 +1,4 @@
-"""Making a sound history of what can still be read in a damaged one: `python -m gpuwb.history.salvage FILE`."""
+"""Making an intact history of what can still be read in a damaged one: `python -m gpuwb.history.salvage FILE`."""
 
 import contextlib
 import shutil
@@ -27,7 +27,7 @@ from gpuwb.model.results.records import Gpu, GpuResult, Origin, Record
 
 T = TypeVar("T")
 
-# With a step that grows, so many failures in a row pass over more than 100,000 rows.
+# With a step that grows, so many failures in a row skip more than 100,000 rows.
 _MOST_FAILURES = 1500
 _HEADER_PAGE_SIZE, _HEADER_PAGE_COUNT = slice(16, 18), slice(28, 32)
 
@@ -100,7 +100,7 @@ def _copy(db: sqlite3.Connection, fresh: History) -> Counter[str]:
     """The other tables follow from these."""
     kept = Counter[str]()
 
-    def sound(table: str, column: str, decode: Callable[[Any], T]) -> Iterator[T]:
+    def healthy(table: str, column: str, decode: Callable[[Any], T]) -> Iterator[T]:
         for stored in _values(db, table, column):
             try:
                 item = decode(stored)
@@ -109,23 +109,23 @@ def _copy(db: sqlite3.Connection, fresh: History) -> Counter[str]:
             kept[table] += 1
             yield item
 
-    fresh.add(sound("runs", "record", stored_record))
+    fresh.add(healthy("runs", "record", stored_record))
     whole = {row["run"] for row in fresh.results()}
     by_run: dict[str, list[_Result]] = {}
-    for result in sound("results", _RESULT, msgspec.json.Decoder(_Result).decode):
+    for result in healthy("results", _RESULT, msgspec.json.Decoder(_Result).decode):
         if result.run not in whole:
             by_run.setdefault(result.run, []).append(result)
-    fresh.add(map(_stand_in, by_run.values()))
-    kept["stand-ins"] = len(by_run)
-    fresh.add_entries(sound("journal", "entry", msgspec.json.Decoder(Entry).decode))
-    events = sound("events", "event", msgspec.json.Decoder(TestEvent).decode)
-    fresh.add_events(events, sound("collections", "time", datetime.fromisoformat))
-    for campaign, packed in sound("plans", "plan", lambda packed: (inflate(packed, PLAN_FORMAT)["campaign"], packed)):
+    fresh.add(map(_placeholder, by_run.values()))
+    kept["placeholders"] = len(by_run)
+    fresh.add_entries(healthy("journal", "entry", msgspec.json.Decoder(Entry).decode))
+    events = healthy("events", "event", msgspec.json.Decoder(TestEvent).decode)
+    fresh.add_events(events, healthy("collections", "time", datetime.fromisoformat))
+    for campaign, packed in healthy("plans", "plan", lambda packed: (inflate(packed, PLAN_FORMAT)["campaign"], packed)):
         fresh.add_plan(campaign, packed)
     return kept
 
 
-def _stand_in(results: list[_Result]) -> Record:
+def _placeholder(results: list[_Result]) -> Record:
     """For a run whose record is lost. Its own takes the place of this one, if the cluster still has it."""
     first = results[0]
     return Record(
@@ -136,7 +136,7 @@ def _stand_in(results: list[_Result]) -> Record:
         case=Case(recipe=first.recipe),
         device=first.device,
         simulated=first.device is Backend.SIM,
-        origin=Origin.STAND_IN,
+        origin=Origin.PLACEHOLDER,
         started=first.time,
         finished=first.time,
         gpus=tuple(
@@ -178,7 +178,7 @@ def main(arguments: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     print(
-        f"Kept {kept['runs']:,} whole runs, the verdicts of {kept['stand-ins']:,} more, {kept['events']:,} Events, "
+        f"Kept {kept['runs']:,} whole runs, the verdicts of {kept['placeholders']:,} more, {kept['events']:,} Events, "
         f"{kept['journal']:,} journal entries and {kept['plans']:,} plans.\n"
         f"The damaged file is now {aside}. The next sync adds what the cluster still holds."
     )

@@ -13,7 +13,7 @@ from gpuwb.cluster.client import keys
 from gpuwb.files.places import home
 from gpuwb.history import unsaved
 from gpuwb.history.database import COLUMNS, FAILED, HISTORY_FORMAT, JUDGED, UNDECODABLE, Database, HistoryError
-from gpuwb.history.filing import StoredResult, as_json, insert_record, is_sound, rank, stamp, stored_record
+from gpuwb.history.filing import StoredResult, as_json, insert_record, is_intact, rank, stamp, stored_record
 from gpuwb.history.readings import Reading
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.events import TestEvent
@@ -119,8 +119,8 @@ class History:
     def add_entries(self, entries: Iterable[Entry], synced: Iterable[str] = ()) -> None:
         rows = ((item.id, stamp(item.time), item.node, item.uuid, msgspec.json.encode(item)) for item in entries)
         with self._file.open(write=True) as db:
-            mending = "ON CONFLICT (id) DO UPDATE SET entry = excluded.entry WHERE NOT json_valid(CAST(entry AS TEXT))"
-            db.executemany(f"INSERT INTO journal VALUES (?, ?, ?, ?, ?) {mending}", rows)
+            repair = "ON CONFLICT (id) DO UPDATE SET entry = excluded.entry WHERE NOT json_valid(CAST(entry AS TEXT))"
+            db.executemany(f"INSERT INTO journal VALUES (?, ?, ?, ?, ?) {repair}", rows)
             db.executemany("INSERT OR IGNORE INTO synced VALUES (?)", ((uid,) for uid in synced))
 
     def entries(self) -> list[Entry]:
@@ -131,7 +131,7 @@ class History:
         """One that is there already stays, unless it is damaged."""
         with self._file.open(write=True) as db:
             held = db.execute("SELECT plan FROM plans WHERE campaign = ?", (campaign,)).fetchone()
-            if not (held and is_sound(held[0])):
+            if not (held and is_intact(held[0])):
                 db.execute("INSERT OR REPLACE INTO plans VALUES (?, ?)", (campaign, packed))
 
     def plan(self, campaign: str) -> bytes | None:
@@ -238,7 +238,7 @@ class History:
         return readings
 
     def _bare_reading(self, number: int) -> Reading:
-        """From the result's row. To pass over a damaged reading would be to forget a failure."""
+        """From the result's row. To ignore a damaged reading would be to forget a failure."""
         query = """SELECT json_object(
             'run', run, 'time', time, 'node', node, 'gpu', json_object('uuid', uuid, 'index', gpu, 'model', model),
             'device', device, 'recipe', recipe_name, 'workload', '', 'verdict', verdict, 'reason', reason,
@@ -249,7 +249,7 @@ class History:
             return msgspec.json.decode(text, type=Reading)
 
     def _decoded(self, rows: Iterable[tuple[str, bytes]], decode: Callable[[bytes], T]) -> list[T]:
-        """One damaged item is reported and passed over."""
+        """One damaged item is reported and ignored."""
         items = []
         for name, stored in rows:
             try:

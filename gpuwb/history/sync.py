@@ -152,7 +152,7 @@ def _open_plan(stored: ConfigMap) -> tuple[str, bytes]:
 
 
 def readable(stored: Iterable[ConfigMap], read: Callable[[ConfigMap], T]) -> Iterator[tuple[str, T]]:
-    """What each ConfigMap holds, with its UID. The others are reported and passed over."""
+    """What each ConfigMap holds, with its UID. The others are reported and ignored."""
     for item in stored:
         try:
             yield item.metadata.uid, read(item)
@@ -176,7 +176,7 @@ def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry
     kept_runs |= {finding.run for found in findings.values() for finding in found if finding.verdict.is_failure}
     jobs = list_jobs(cluster)
     under_way = {job.metadata.labels.get(keys.CAMPAIGN) for job in jobs}
-    # Another history must still learn how each node and GPU stands.
+    # Another history must still learn the status of each node and GPU.
     entries = (entry for entry in history.entries() if entry.node in findings)
     last = {(entry.node, entry.gpu, entry.happening in _MARKINGS): entry.id for entry in entries}
     kept_entries = {f"entry-{name}" for name in last.values()}

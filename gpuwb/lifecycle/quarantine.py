@@ -1,4 +1,4 @@
-"""Keeping new work off a node, and letting it back. No pod is evicted, and only gpuwb's own marks are touched."""
+"""Keeping new work off a node, and letting it back. No pod is evicted, and only gpuwb's label and taint change."""
 
 import getpass
 import logging
@@ -74,7 +74,7 @@ def quarantine(
 
 
 def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
-    """For a campaign or a watcher: only while this run's failure stands, and only up to `most` nodes in the cluster."""
+    """For a campaign or a watcher: only while this run's failure is open, and up to `most` nodes in the cluster."""
 
     def failures(node: Node) -> list[OpenFinding]:
         return [item for item in status_of(node).findings if item.run == record.run and item.verdict.is_failure]
@@ -84,13 +84,17 @@ def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
         if node is None or not failures(node) or _is_quarantined(node):
             return
         if count_nodes(cluster.api, keys.QUARANTINED) >= most:
-            _log.warning("node %s failed and is not quarantined: the cap of %s nodes is reached", record.node, most)
+            _log.warning(
+                "node %s failed and is not quarantined: %s nodes are in quarantine already (--max-quarantined)",
+                record.node,
+                most,
+            )
             return
         # An administrator may release the node meanwhile.
         why = failures(node)[0].reason
         (row,) = quarantine(cluster, [node], why, record.run, only_if=lambda current: bool(failures(current)))
     if row["result"] == "quarantined":
-        stranded = f"; these DaemonSets' pods could not return to it: {', '.join(row['cannot_return'])}"
+        stranded = f"; these DaemonSets do not tolerate the taint: {', '.join(row['cannot_return'])}"
         _log.warning("node %s is quarantined%s", record.node, stranded if row["cannot_return"] else "")
 
 
@@ -104,15 +108,15 @@ def _release(cluster: Cluster, node: Node, who: str, why: str, dry_run: bool) ->
     row: Row = {"node": node.metadata.name, "who": who, "why": why, "result": "nothing to release", "cleared": []}
 
     def change(current: Node) -> Patch | None:
-        standing = status_of(current)
-        failures = [finding for finding in standing.findings if finding.verdict.is_failure]
+        node_status = status_of(current)
+        failures = [finding for finding in node_status.findings if finding.verdict.is_failure]
         metadata = current.metadata
         row["verdict"] = metadata.labels.get(keys.VERDICT)
         has_marks = keys.QUARANTINED in metadata.labels or keys.QUARANTINE_ANNOTATION in metadata.annotations
         if not (failures or has_marks or _has_taint(current)):
             return None
         patch = (
-            status_patch(standing.released(max(finding.time for finding in failures)))
+            status_patch(node_status.released(max(finding.time for finding in failures)))
             if failures
             else {"metadata": {"labels": {}, "annotations": {}}}
         )
@@ -178,5 +182,5 @@ def _daemon_sets(api: Api) -> list[DaemonSet]:
     try:
         return list_daemon_sets(api)
     except ApiError as error:
-        _log.warning("cannot tell which DaemonSets could not return to the node: %s", error)
+        _log.warning("cannot tell which DaemonSets tolerate the quarantine taint: %s", error)
         return []

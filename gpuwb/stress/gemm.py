@@ -11,7 +11,7 @@ from gpuwb.devices.formats import Format
 from gpuwb.devices.protocol import Device, DeviceError
 from gpuwb.model.names import digest
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.stress.known_answers import period_of
 from gpuwb.stress.ledger import Example, Page, WordCheck
 from gpuwb.stress.products import FIXED_INPUTS, KNOWN_ANSWER, OTHER_SHAPE, Inputs, Products, inputs_of
@@ -25,12 +25,12 @@ _INPUTS_VERSION = 2
 def run_gemm(session: Session) -> Evidence:
     device, precision = session.device, session.action.product_precision
     if not device.supports(precision):
-        raise DeviceError(Trouble.UNSUPPORTED, f"this device has no {precision}")
+        raise DeviceError(StopReason.UNSUPPORTED, f"this device has no {precision}")
     side = _side_that_fits(device, precision, session.action.size)
     memory = WordCheck(device)
     products = Products(session, precision, side)
     # A stuck cell spoils a random operand in the same way every time, which no digest of this GPU's would show.
-    if not memory.are_sound(products.buffers):
+    if not memory.are_intact(products.buffers):
         return memory.evidence({"wrong_words": memory.wrong})
     products.load()
     findings = _Findings(device.formats[precision], side)
@@ -124,4 +124,4 @@ class _Findings:
         element = self._layout.product
         got, expected = element.decode(np.array([example.got, example.expected], f"u{element.size}")).tolist()
         row, column = divmod(example.place, self._side)
-        return f"[{row}, {column}] is {got} for {expected}"
+        return f"element [{row}, {column}] is {got}, expected {expected}"

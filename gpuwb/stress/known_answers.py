@@ -1,4 +1,4 @@
-"""Operands whose product has one right answer on any sound GPU, however it orders, splits or rounds its sums.
+"""Operands whose product has one right answer on any healthy GPU, however it orders, splits or rounds its sums.
 
 They are integers, and their products' magnitudes sum to no more than the accumulator holds, so it never rounds. A
 16-bit product holds less, and a library may round to it as it likes, partial sums included. There, nearly every

@@ -19,7 +19,7 @@ from gpuwb.devices.protocol import (
     Pattern,
     Shape,
 )
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.stress.session import BATCHES_IN_FLIGHT
 
 ZEROS = Pattern(Shape.CONSTANT)
@@ -66,7 +66,7 @@ class Ledger:
         words = self._device.words(self._posted[batch % BATCHES_IN_FLIGHT])
         wrong, bits, lowest, offered, *examples = words[:TALLY_WORDS].tolist()
         if offered == ALL_ONES:
-            raise DeviceError(Trouble.SET_UP, "the results of its checks never reached the host")
+            raise DeviceError(StopReason.SET_UP, "the results of its checks never reached the host")
         slots = words[TALLY_WORDS:].reshape(-1, DIGEST_WORDS)
         return Page(
             wrong=wrong,
@@ -108,7 +108,7 @@ class WordCheck:
         for buffer, first_word in reversed(placed):
             device.verify(buffer, pattern.inverse, tally, first_word)
 
-    def are_sound(self, buffers: Sequence[Buffer]) -> bool:
+    def are_intact(self, buffers: Sequence[Buffer]) -> bool:
         """Tests the memory that an action is about to rely on."""
         self.sweep(buffers, Pattern(Shape.RANDOM))
         return self._take(self.ledger.read_now())
@@ -121,7 +121,7 @@ class WordCheck:
             return Evidence(rounds=self.rounds, values=values)
         first = self._first
         examples = [
-            f"offset {place * WORD_BYTES:#x} read {got:#018x} for {expected:#018x}"
+            f"offset {place * WORD_BYTES:#x} read {got:#018x}, expected {expected:#018x}"
             for place, got, expected in first.examples
         ]
         bits = [str(bit) for bit in range(64) if self._bits >> bit & 1]
@@ -147,4 +147,4 @@ class WordCheck:
         device.write(planted, np.array([0, 1], np.uint64))
         device.verify(planted, ZEROS, self.ledger.tally)
         if not self.ledger.read_now().wrong:
-            raise DeviceError(Trouble.SET_UP, "its checker missed an error that was planted to prove it")
+            raise DeviceError(StopReason.SET_UP, "its self-test failed: the checker missed a deliberate error")

@@ -1,7 +1,7 @@
 """The link to the host: checked copies to pinned memory and back."""
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.relay import Leg, relay, transfer_bytes
 from gpuwb.stress.session import Session
@@ -10,7 +10,7 @@ from gpuwb.stress.session import Session
 def run_pcie(session: Session) -> Evidence:
     device, size = session.device, transfer_bytes(session.device)
     if not device.has_host_link:
-        raise DeviceError(Trouble.UNSUPPORTED, "this device has no link to a host")
+        raise DeviceError(StopReason.UNSUPPORTED, "this device has no link to a host")
     check = WordCheck(device)
     legs = [
         Leg(device.allocate(size, pinned=True), "device_to_host_rate"),

@@ -1,7 +1,7 @@
 """One row of the peer matrix: checked copies to each other GPU and back."""
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.results.records import Evidence, PeerCopy, Trouble
+from gpuwb.model.results.records import Evidence, PeerCopy, StopReason
 from gpuwb.stress.ledger import WordCheck
 from gpuwb.stress.relay import Leg, relay, transfer_bytes
 from gpuwb.stress.session import Session
@@ -10,11 +10,11 @@ from gpuwb.stress.session import Session
 def run_peer(session: Session) -> Evidence:
     device, size = session.device, transfer_bytes(session.device)
     if not session.peers:
-        raise DeviceError(Trouble.UNSUPPORTED, "the test has no other GPU to copy to")
+        raise DeviceError(StopReason.UNSUPPORTED, "the test has no other GPU to copy to")
     check = WordCheck(device)
     source, returned = device.allocate(size), device.allocate(size)
-    # A bad cell of its own would otherwise cast doubt on a sound peer.
-    if not check.are_sound([source, returned]):
+    # A bad cell of its own would otherwise cast doubt on a healthy peer.
+    if not check.are_intact([source, returned]):
         return check.evidence({})
     row = []
     for number, peer in enumerate(session.peers):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gpuwb.devices.protocol import DeviceError
 from gpuwb.model.recipes.actions import Kind
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.stress.bandwidth import run_bandwidth
 from gpuwb.stress.gemm import run_gemm
 from gpuwb.stress.memory import run_memory
@@ -29,8 +29,8 @@ def perform(session: Session) -> Evidence:
     try:
         return _ACTIONS[session.action.kind](session)
     except DeviceError as error:
-        return Evidence(trouble=error.trouble, detail=str(error))
+        return Evidence(stop_reason=error.stop_reason, detail=str(error))
     except MemoryError as error:
-        return Evidence(trouble=Trouble.SET_UP, detail=f"its memory could not be allocated: {error}")
+        return Evidence(stop_reason=StopReason.SET_UP, detail=f"its memory could not be allocated: {error}")
     finally:
         session.device.release()

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuwb.devices.protocol import WORD_BYTES, Buffer, DeviceError, Dimensions, Pattern, Shape
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 from gpuwb.stress.known_answers import exact_rows, period_of
 from gpuwb.stress.ledger import ZEROS, Ledger, Page
 from gpuwb.stress.session import Session
@@ -95,7 +95,7 @@ class Products:
         spoilt = self._check_now()
         # A real fault may have spoilt the right product too, and is then reported as the GPU's.
         if (spoilt.wrong == 0 or spoilt.digests[0] == clean.digests[0]) and clean.wrong == 0:
-            raise DeviceError(Trouble.SET_UP, "its checker missed an error that was planted to prove it")
+            raise DeviceError(StopReason.SET_UP, "its self-test failed: the checker missed a deliberate error")
         self._device.fill(self._product, POISON)
         return clean
 

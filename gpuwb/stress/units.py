@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuwb.devices.protocol import ALL_ONES, WORD_BYTES, Buffer, DeviceError, Multiprocessors, Pattern, Shape, Words
 from gpuwb.devices.units import ROW_WORDS, SAMPLES, SM, SPECIAL_FUNCTIONS, Unit, block_rows, samples_of
 from gpuwb.model.names import digest
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.stress.ledger import ZEROS, WordCheck
 from gpuwb.stress.session import BATCHES_IN_FLIGHT, Session
 
@@ -43,7 +43,7 @@ def run_units(session: Session) -> Evidence:
     cached = device.allocate(shape.l2_bytes // 2 & -16)
     size = shape.blocks * shape.threads * ROW_WORDS * WORD_BYTES
     rows, posted = device.allocate(size), [device.allocate(size, pinned=True) for _ in range(BATCHES_IN_FLIGHT)]
-    if not words.are_sound([rows]):
+    if not words.are_intact([rows]):
         return words.evidence({"wrong_words": words.wrong})
     findings, numbers = _Findings(shape), itertools.count()
     in_flight: deque[tuple[int, int]] = deque()
@@ -124,7 +124,7 @@ class _Findings:
         shape, answered = self._shape, len(self.answered)
         if not (self.wrong or l2.wrong) and (self.silent or answered < shape.present):
             silent = f", and {self.silent} blocks left no result" if self.silent else ""
-            raise DeviceError(Trouble.SET_UP, f"{answered} of its {shape.present} {shape.noun}s answered{silent}")
+            raise DeviceError(StopReason.SET_UP, f"{answered} of its {shape.present} {shape.noun}s answered{silent}")
         places = [
             f"{', '.join(_NAMES[unit] for unit in sorted(units))}, on {place}"
             for place, units in list(self._units_by_place.items())[:_MOST_PLACES]

@@ -20,40 +20,40 @@ class BestEffortHistory(History):
         self.strict = history
         self._unsaved_plans: set[str] = set()
         # Why a write has failed. Whoever syncs again clears it first.
-        self.trouble: str | None = None
+        self.problem: str | None = None
 
     def add(self, records: Iterable[Record], synced: Iterable[str] = ()) -> None:
-        with self._forgiven():
+        with self._best_effort():
             super().add(records, synced)
 
     def add_entries(self, entries: Iterable[Entry], synced: Iterable[str] = ()) -> None:
-        with self._forgiven():
+        with self._best_effort():
             super().add_entries(entries, synced)
 
     def add_events(self, events: Iterable[TestEvent], collected: Iterable[datetime] | None = None) -> None:
-        with self._forgiven():
+        with self._best_effort():
             super().add_events(events, collected)
 
     def add_plan(self, campaign: str, packed: bytes) -> None:
         self._unsaved_plans.add(campaign)
-        with self._forgiven():
+        with self._best_effort():
             super().add_plan(campaign, packed)
             self._unsaved_plans.discard(campaign)
 
     def has_finished(self, campaign: str) -> bool:
-        with self._forgiven():
+        with self._best_effort():
             if self.plan(campaign) is not None:
                 return True
         return campaign in self._unsaved_plans
 
     def synced(self) -> set[str]:
-        with self._forgiven():
+        with self._best_effort():
             return super().synced()
         return set()
 
     @contextlib.contextmanager
-    def _forgiven(self) -> Iterator[None]:
+    def _best_effort(self) -> Iterator[None]:
         try:
             yield
         except HistoryError as error:
-            self.trouble = str(error)
+            self.problem = str(error)

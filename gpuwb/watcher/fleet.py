@@ -84,20 +84,20 @@ class FleetWatcher(Watcher):
             Informer(cluster.api, PODS.path(), Pod, self._on_pod),
         )
         try:
-            for mirror in self._informers:
-                mirror.start()
+            for informer in self._informers:
+                informer.start()
         except BaseException:
             self.close()
             raise
 
     @property
-    def storage_trouble(self) -> str | None:
-        trouble = self._history.trouble
-        return trouble and f"{trouble} Tests go on, and their records wait in the cluster."
+    def storage_problem(self) -> str | None:
+        problem = self._history.problem
+        return problem and f"{problem} Tests go on, and their records wait in the cluster."
 
     def close(self) -> None:
-        for mirror in self._informers:
-            mirror.stop()
+        for informer in self._informers:
+            informer.stop()
         super().close()
 
     def _on_node(self, node: Node, deleted: bool) -> None:
@@ -121,8 +121,8 @@ class FleetWatcher(Watcher):
         self._tidy()
         with self._lock:
             nodes, pods = list(self._live_nodes.values()), list(self._live_pods.values())
-        if trouble := next((mirror.trouble for mirror in self._informers if mirror.trouble), None):
-            raise trouble
+        if problem := next((informer.problem for informer in self._informers if informer.problem), None):
+            raise problem
         self._nodes = {node.name: node for node in filter(None, map(describe, nodes))}
         self._tenants = Tenants(pods)
         self._amd_runners = {pod.spec.node_name for pod in pods if _is_amd_runner(pod)}
@@ -146,11 +146,11 @@ class FleetWatcher(Watcher):
         sweep_labels(self._cluster, nodes)
 
     def _sync_if_due(self) -> None:
-        if time.monotonic() - self._synced < (_SYNC_RETRY_S if self._history.trouble else _SYNC_EVERY_S):
+        if time.monotonic() - self._synced < (_SYNC_RETRY_S if self._history.problem else _SYNC_EVERY_S):
             return
-        self._synced, self._history.trouble = time.monotonic(), None
+        self._synced, self._history.problem = time.monotonic(), None
         sync(self._cluster, self._history)
-        if self._prunes and not self._history.trouble and self._synced - self._pruned > _PRUNE_EVERY_S:
+        if self._prunes and not self._history.problem and self._synced - self._pruned > _PRUNE_EVERY_S:
             self._pruned = self._synced
             prune(self._cluster, self._history.strict)
 
@@ -180,16 +180,16 @@ class FleetWatcher(Watcher):
     def _prepare(self, health: NodeHealth, due: Incidents, choice: Choice) -> Ready | str:
         # Reading the fleet's health takes a while, and what is allocatable may have changed since.
         node = describe(self._live_nodes.get(health.node, Node())) or self._nodes[health.node]
-        if list(due) == [UNNAMED] and not health.troubles and self._now() - due[UNNAMED].since < _EXPORTER_LAG:
-            return "no source says which GPU was withdrawn; its exporter may yet"
+        if list(due) == [UNNAMED] and not health.problems and self._now() - due[UNNAMED].since < _EXPORTER_LAG:
+            return "no source says which GPU was withdrawn; waiting for its exporter to name it"
         if node.name in self._amd_runners or foreign_running_labels(node.source):
-            return "left alone: AMD's own test runner is running on the node"
+            return "not tested: AMD's own test runner is running on the node"
         way = approach(node, health, due, self._tenants.holders(node.name))
         if isinstance(way, str):
             return way
         if way.allocatable is not None and self._has_new_tenant(node.name):
-            return "a tenant has come since the node's health was read, and may hold the GPU"
-        # A sick node has often been cordoned, and that is no reason to leave it untested.
+            return "a pod has started on the node since its health was read, and may be using the GPU"
+        # An unhealthy node has often been cordoned, and that is no reason to leave it untested.
         request = replace(
             self._request(choice),
             nodes=(node.name,),
@@ -251,7 +251,7 @@ class FleetWatcher(Watcher):
         except ClusterError:
             raise
         except GpuwbError as error:
-            self._warn(f"a test is given up, to be begun again: {error}")
+            self._warn(f"a test was abandoned, and will be restarted: {error}")
             return None
         return plan
 

@@ -21,14 +21,14 @@ from gpuwb.model.nodes.incidents import Incident, Incidents, advance, claim, dec
 from gpuwb.model.results.cases import Backend, Trigger
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.watcher.settings import WatchSettings
-from gpuwb.watcher.symptoms import UNNAMED, sick_and_well
+from gpuwb.watcher.symptoms import UNNAMED, unhealthy_and_healthy
 
 _log = logging.getLogger(__name__)
 
 _STORM = "That suggests a fault in the health source. To test them anyway, raise --max-unhealthy."
 # More than this share of a fleet at once, within these bounds, is taken for the source's fault.
 _SUSPECT_SHARE, _LEAST_SUSPECT, _MOST_SUSPECT = 0.25, 2, 20
-NO_ROOM = "other tests take all the places"
+NO_ROOM = "the limit on tests at once is reached (--max-nodes)"
 WHOLE_POLL = ""
 
 
@@ -49,14 +49,14 @@ class Poll:
     waiting: dict[str, str] = field(default_factory=dict)
     held_back: set[str] = field(default_factory=set)
     # Of one node, or of the WHOLE_POLL.
-    troubles: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
     incidents: dict[str, Incidents] = field(default_factory=dict)
     # Nodes with an open test failure, which no health source knows of.
     failing: list[str] = field(default_factory=list)
 
     @property
     def has_health(self) -> bool:
-        return WHOLE_POLL not in self.troubles
+        return WHOLE_POLL not in self.problems
 
     @property
     def has_queue(self) -> bool:
@@ -81,15 +81,15 @@ class Watcher(ABC):
         return len(self.running) < self.settings.max_nodes
 
     @property
-    def storage_trouble(self) -> str | None:
+    def storage_problem(self) -> str | None:
         """Why something that should be on this machine's disk is not."""
         return None
 
     def poll(self) -> Poll:
-        """Read health, and start the tests that are due. One node's trouble keeps no other from its test."""
+        """Read health, and start the tests that are due. One node's error keeps no other from its test."""
         poll = Poll()
         self._old_warnings, self._warnings = self._warnings, set()
-        with _noting(poll.troubles, WHOLE_POLL):
+        with _noting(poll.problems, WHOLE_POLL):
             self._reload()
             poll.health = self._read_health()
             poll.failing = self._failing()
@@ -97,12 +97,12 @@ class Watcher(ABC):
             return poll
         self.lost = {health.node: self.lost[health.node] for health in poll.health if health.node in self.lost}
         for health in poll.health:
-            with _noting(poll.troubles, health.node):
+            with _noting(poll.problems, health.node):
                 self._notice(poll, health)
         share = min(max(int(len(poll.health) * _SUSPECT_SHARE), _LEAST_SUSPECT), _MOST_SUSPECT)
         poll.held_back = suspect_nodes(poll.incidents, self.settings.max_unhealthy or share)
         for health in poll.health:
-            with _noting(poll.troubles, health.node):
+            with _noting(poll.problems, health.node):
                 self._attend(poll, health)
         return poll
 
@@ -125,7 +125,7 @@ class Watcher(ABC):
         return ended
 
     def close(self) -> None:
-        """Stop watching. Tests in a cluster go on, and the next watcher takes them up."""
+        """Stop watching. Tests in a cluster go on, and the next watcher resumes them."""
         for execution in self.running.values():
             execution.abandon()
         for execution in self.running.values():
@@ -201,7 +201,7 @@ class Watcher(ABC):
                 self._announce_config_error(self.config_error)
 
     def _notice(self, poll: Poll, health: NodeHealth) -> None:
-        (sick, well), now = sick_and_well(health), self._now()
+        (unhealthy, well), now = unhealthy_and_healthy(health), self._now()
         known = self._remembered(health.node)
         before: Incidents = {}
 
@@ -210,11 +210,13 @@ class Watcher(ABC):
             before = incidents
             # When the exporter falls silent, a withdrawal that it has already explained is no new fault.
             named = sum(not item.closed for slot, item in incidents.items() if slot != UNNAMED)
-            is_explained = bool(health.troubles) and 0 < health.withdrawn <= named
+            is_explained = bool(health.problems) and 0 < health.withdrawn <= named
             # Where an incident has changed meanwhile, another watcher may have read the GPU later than we did.
-            current = {slot for slot in (*incidents, *sick) if incidents.get(slot) == known.get(slot)}
-            news = {slot: sick[slot] for slot in sick if slot in current and (slot != UNNAMED or not is_explained)}
-            recovered = current - sick.keys() if well is None else current & well
+            current = {slot for slot in (*incidents, *unhealthy) if incidents.get(slot) == known.get(slot)}
+            news = {
+                slot: unhealthy[slot] for slot in unhealthy if slot in current and (slot != UNNAMED or not is_explained)
+            }
+            recovered = current - unhealthy.keys() if well is None else current & well
             return advance(incidents, news, recovered, now, self.settings.cooldown)
 
         # What was known may lag behind our own last write, so anything that looks unsettled is read afresh.
@@ -254,18 +256,19 @@ class Watcher(ABC):
 
     def _next_test(self, health: NodeHealth, incidents: Incidents, held_back: set[str]) -> Ready | str:
         """Or why a node's untested incidents must wait."""
-        (sick, _), now, cooldown = sick_and_well(health), self._now(), self.settings.cooldown
+        (unhealthy, _), now, cooldown = unhealthy_and_healthy(health), self._now(), self.settings.cooldown
         untested = {slot: item for slot, item in incidents.items() if item.is_untested}
-        shown = {slot: item for slot, item in untested.items() if slot in sick or item.symptom.outlasts}
+        shown = {slot: item for slot, item in untested.items() if slot in unhealthy or item.symptom.outlasts}
         due = {slot: item for slot, item in shown.items() if item.is_due(now, cooldown)}
         if self.settings.turned_off:
             return self.settings.turned_off
         if health.node in held_back:
             return f"held back: {len(held_back)} nodes turned unhealthy at once. {_STORM}"
         if not shown:
-            return "the source that called it unhealthy has fallen silent"
+            return "the health source that reported it unhealthy no longer answers"
         if not due:
-            return f"cooling down until {min(item.earliest(cooldown) for item in shown.values()):%Y-%m-%d %H:%M:%S} UTC"
+            earliest = min(item.earliest(cooldown) for item in shown.values())
+            return f"tested recently, so the next test waits until {earliest:%Y-%m-%d %H:%M:%S} UTC (--cooldown)"
         return self._prepare(health, due, self._choice) if self.has_room else NO_ROOM
 
     def _claim(self, node: str, due: Incidents, ready: Ready) -> Incidents:
@@ -304,16 +307,16 @@ class Watcher(ABC):
 
 def explain(error: Exception) -> str:
     """For a loop that outlives every error, our own bugs too."""
-    _log.debug("the watcher goes on after an error", exc_info=error)
+    _log.debug("the watcher continues after an error", exc_info=error)
     return str(error) if isinstance(error, GpuwbError) else f"unexpected {error!r}"
 
 
 @contextlib.contextmanager
-def _noting(troubles: dict[str, str], node: str) -> Iterator[None]:
+def _noting(problems: dict[str, str], node: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        troubles[node] = explain(error)
+        problems[node] = explain(error)
 
 
 def _claimed(incidents: Incidents) -> str | None:

@@ -26,7 +26,7 @@ from gpuwb.watcher.loop import Ready, Watcher
 from gpuwb.watcher.settings import WatchSettings
 from gpuwb.watcher.symptoms import UNNAMED, slot_of, target_of
 
-_AFTER_PASS = "Nothing keeps it from work. The driver goes on reporting the old error until the GPU is reset."
+_AFTER_PASS = "It can still be given work. The driver goes on reporting the old error until the GPU is reset."
 
 
 class MachineWatcher(Watcher):
@@ -35,7 +35,7 @@ class MachineWatcher(Watcher):
         list_gpus(self.device)
         history.check()
         self._history, self._path = history, history.path.with_name(f"incidents-{self.device}.json")
-        # Held for the watcher's life: a local test ends with its process, so no other could take it up.
+        # Held for the watcher's life: a local test ends with its process, so no other could resume it.
         self._lock = self._path.with_suffix(".lock").open("w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -45,11 +45,11 @@ class MachineWatcher(Watcher):
         # The lock makes these the only copy that changes, so the disk may fall behind them for a while.
         self._incidents = self._saved = self._load()
         self._unsaved_entries: list[Entry] = []
-        self._trouble: str | None = None
+        self._problem: str | None = None
 
     @property
-    def storage_trouble(self) -> str | None:
-        return self._trouble
+    def storage_problem(self) -> str | None:
+        return self._problem
 
     def close(self) -> None:
         super().close()
@@ -65,7 +65,7 @@ class MachineWatcher(Watcher):
             return {}
 
     def _save(self) -> None:
-        self._trouble = None
+        self._problem = None
         try:
             if self._incidents != self._saved:
                 replace_file(self._path, msgspec.json.encode(self._incidents))
@@ -74,9 +74,9 @@ class MachineWatcher(Watcher):
                 self._history.add_entries(self._unsaved_entries)
                 self._unsaved_entries = []
         except OSError as error:
-            self._trouble = f"cannot write {self._path}: {error.strerror}. Tests go on; a restart may repeat one."
+            self._problem = f"cannot write {self._path}: {error.strerror}. Tests go on; a restart may repeat one."
         except HistoryError as error:
-            self._trouble = f"{error} Tests go on."
+            self._problem = f"{error} Tests go on."
 
     def _read_health(self) -> list[NodeHealth]:
         self._save()

@@ -1,4 +1,4 @@
-"""How to get at a node's sick GPUs, given who holds what and which the device plugin has withdrawn."""
+"""How to get at a node's unhealthy GPUs, given who holds what and which the device plugin has withdrawn."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,9 @@ def approach(node: GpuNode, health: NodeHealth, due: Incidents, holders: Sequenc
     held = {slot: now[slot].workload for slot in named if slot in now and now[slot].workload}
     free = [slot for slot in named if slot not in held]
     if not free:
-        return "; ".join(f"GPU {slot} waits for {', '.join(pods)} to let it go" for slot, pods in held.items())
+        return "; ".join(
+            f"GPU {slot} is in use by {', '.join(pods)}, and is tested once it is free" for slot, pods in held.items()
+        )
 
     def targets(slots: Sequence[str], after_pass: str) -> tuple[Target, ...]:
         return tuple(target_of(named[slot].symptom, after_pass) for slot in slots)

@@ -22,7 +22,7 @@ _CLIENT_PATIENCE_S = 30
 
 
 class Status(Collector):
-    """/healthz says whether the loop turns. A lost API server shows in the metrics: a restart would not mend it."""
+    """/healthz says whether the loop turns. A lost API server shows in the metrics: a restart would not fix it."""
 
     def __init__(self, watcher: Watcher, interval_s: float) -> None:
         self._watcher, self._patience_s = watcher, 3 * interval_s + _SLOWEST_POLL_S

@@ -18,13 +18,13 @@ def slot_of(gpu: Gpu) -> str:
     return str(gpu.index) if gpu.index is not None else gpu.uuid or gpu.pci or UNNAMED
 
 
-def sick_and_well(health: NodeHealth) -> tuple[dict[str, Symptom], set[str] | None]:
+def unhealthy_and_healthy(health: NodeHealth) -> tuple[dict[str, Symptom], set[str] | None]:
     """The slots known to be well are None when all the others are: the whole node was heard from."""
-    sick = {slot_of(gpu.gpu): symptom for gpu in health.gpus if (symptom := _symptom(gpu))}
-    if all(gpu.state is not State.UNKNOWN for gpu in health.gpus) and not health.troubles:
-        return sick, None
+    unhealthy = {slot_of(gpu.gpu): symptom for gpu in health.gpus if (symptom := _symptom(gpu))}
+    if all(gpu.state is not State.UNKNOWN for gpu in health.gpus) and not health.problems:
+        return unhealthy, None
     well = {slot_of(gpu.gpu) for gpu in health.gpus if gpu.state in (State.HEALTHY, State.WARNING)}
-    return sick, set() if health.troubles else well
+    return unhealthy, set() if health.problems else well
 
 
 def target_of(symptom: Symptom, after_pass: str) -> Target:

@@ -52,10 +52,10 @@ class Analyses:
         days: float = _OUTLIER_DAYS,
         device: str | None = None,
     ) -> Analysis:
-        """GPUs that are slow against like peers or a fixed floor. `pods`, a label selector, narrows it to one job's."""
+        """GPUs that are slower than their model or a fixed floor. `pods`, a label selector, narrows it to one job's."""
         since, until = _period(days)
         if pods_namespace and pods is None:
-            raise UsageError("the pods' namespace needs a selector of pods")
+            raise UsageError("--pods-namespace needs --pods")
         scope = (
             fleet_scope(self._connection) if pods is None else job_scope(self._connection.cluster, pods, pods_namespace)
         )
@@ -171,8 +171,8 @@ class Analyses:
 
 
 def _sync_caveats(synced: Synced) -> list[Caveat]:
-    if synced.trouble:
-        text = f"The history is not up to date, so it may lack a failure: {synced.trouble.rstrip('.')}."
+    if synced.problem:
+        text = f"The history is not up to date, so it may lack a failure: {synced.problem.rstrip('.')}."
         return [Caveat(text, Verdict.SKIPPED, "not up to date")]
     if names := synced.passed_over:
         return [Caveat(f"Left out: {count(len(names), 'record')} that could not be read ({some_of(names)}).")]
@@ -187,11 +187,11 @@ def _period(days: float) -> tuple[datetime, datetime]:
     return now - timedelta(days=length), now
 
 
-def _choose_device(site: Connection, history: History, device: str | None) -> tuple[Backend, list[Caveat]]:
+def _choose_device(connection: Connection, history: History, device: str | None) -> tuple[Backend, list[Caveat]]:
     present = history.devices()
     usual = Backend.CUDA
     with contextlib.suppress(ClusterError):
-        usual = Backend.SIM if site.remote and site.remote.is_sandbox else usual
+        usual = Backend.SIM if connection.remote and connection.remote.is_sandbox else usual
     default = present[0] if present and usual not in present else usual
     chosen = build(Backend, device, "device") if device else default
     others = " and ".join(other for other in present if other is not chosen)
@@ -200,18 +200,27 @@ def _choose_device(site: Connection, history: History, device: str | None) -> tu
 
 
 def _beyond_the_history(found: Review, scope: Scope, events: Sequence[Row]) -> list[Caveat]:
-    """The trouble that nodes and Events tell of, and no record does."""
+    """The failures that nodes and Events show, and no record does."""
     at_fault = {row["node"] for row in found.open_faults}
     failed = {row["node"] for row in events if row["reason"] in _FAILURES and row["node"] in scope.counts}
     unrecorded = failed - {row["node"] for row in found.faults}
     warning = Verdict.WARN, "no open fault, but warnings"
-    troubles = (
-        ("Labelled as failing, by runs that this history lacks", scope.failing - at_fault, Verdict.FAIL, "open faults"),
+    problems = (
+        (
+            "Labelled as failed by runs that are not in this history",
+            scope.failing - at_fault,
+            Verdict.FAIL,
+            "open faults",
+        ),
         ("In quarantine", scope.quarantined, Verdict.WARN, "no open fault, but nodes in quarantine"),
-        ("A GPU is withdrawn just now on", scope.withdrawn, *warning),
-        ("Events tell of a failed test that has no record here, such as one by AMD's runner, on", unrecorded, *warning),
+        ("The device plugin has withdrawn a GPU on", scope.withdrawn, *warning),
+        (
+            "Events show a failed test that has no record in this history, such as one by AMD's runner, on",
+            unrecorded,
+            *warning,
+        ),
     )
-    return [Caveat(f"{what}: {some_of(nodes)}.", verdict, word) for what, nodes, verdict, word in troubles if nodes]
+    return [Caveat(f"{what}: {some_of(nodes)}.", verdict, word) for what, nodes, verdict, word in problems if nodes]
 
 
 def _outlier_rows(history: History, device: Backend, since: datetime, scope: Scope | None) -> list[Row]:
@@ -236,10 +245,10 @@ def _campaign(history: History, name: str) -> list[Reading]:
     raise UsageError(f"the history has no campaign {name!r}.{hint}")
 
 
-def _unreported(site: Connection, synced: Synced, campaign: str, readings: Sequence[Reading]) -> list[Caveat]:
+def _unreported(connection: Connection, synced: Synced, campaign: str, readings: Sequence[Reading]) -> list[Caveat]:
     """A node that has yet to report must not be taken for one that the canary left out."""
     # Without a sync, only the history can say that the campaign is over.
-    plan = known_plan(None if synced.trouble else site.remote, synced.history, campaign)
+    plan = known_plan(None if synced.problem else connection.remote, synced.history, campaign)
     gaps = _sync_caveats(synced)
     if plan is None:
         return gaps

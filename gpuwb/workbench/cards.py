@@ -33,12 +33,12 @@ def fleet_cards(api: Api, nodes: Sequence[GpuNode], tested: Iterable[LatestVerdi
         free = [index for index in range(node.gpus or 0) if index not in {gpu.index for gpu in gpus}]
         missing = max(0, (node.gpus or 0) - len(gpus))
         gpus += [Gpu(index=index) for index in free] if len(free) == missing else [Gpu()] * missing
-        # A card that has failed one recipe is not sound for having passed another since.
+        # A card that has failed one recipe is not healthy for having passed another since.
         findings = sorted(status_of(node.source).findings, key=lambda finding: -finding.verdict.rank)
-        standing = {finding.uuid: finding.verdict.value for finding in findings if finding.uuid}
+        node_status = {finding.uuid: finding.verdict.value for finding in findings if finding.uuid}
         for gpu in sorted(gpus, key=lambda gpu: (gpu.index is None, gpu.index or 0)):
             row = card_row(node.name, gpu, by_name.get(gpu.uuid) or by_name.get(gpu.serial))
-            row |= {"verdict": standing[row["uuid"]]} if row["uuid"] in standing else {}
+            row |= {"verdict": node_status[row["uuid"]]} if row["uuid"] in node_status else {}
             rows.append(row | {"vendor": node.vendor, "model": row["model"] or node.model})
     return rows
 

@@ -1,4 +1,4 @@
-"""The part of a workbench that says which GPU is unwell."""
+"""The part of a workbench that says which GPU is faulty."""
 
 import logging
 from collections import defaultdict
@@ -36,7 +36,7 @@ from gpuwb.workbench.options.frames import frame
 
 _log = logging.getLogger(__name__)
 
-_MOST_TROUBLES = 5
+_MOST_PROBLEMS = 5
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 # A heading, and its lines as a label and a text.
@@ -98,7 +98,7 @@ class Triage:
         counts = ((sum(gpu.state is state and gpu.gpu != Gpu() for gpu in found.gpus), state) for state in State)
         lines = [("GPUs", ", ".join(f"{count} {state}" for count, state in counts if count) or "none is identified")]
         lines += [("Node", "; ".join(self._node_notes))] if self._node_notes else []
-        lines += _labelled("GPU pods", found.pods) + _labelled("Silent", found.troubles)
+        lines += _labelled("GPU pods", found.pods) + _labelled("Silent", found.problems)
         yield f"{found.node} ({self._where}): {found.state}", lines
         for suspect in found.suspects:
             yield f"{gpu_name(suspect.health.gpu)}: {suspect.health.state}", self._lines(suspect)
@@ -149,7 +149,7 @@ class Diagnosis:
         return frame(health_rows(gpu for health in healths for gpu in health.gpus), HEALTH_COLUMNS)
 
     def triage(self, node: str | None = None, *, device: str = "cuda", **sources: object) -> Triage:
-        """Which of a node's GPUs is unwell, the evidence, who is affected and one next step. It changes nothing."""
+        """Which of a node's GPUs is faulty, the evidence, who is affected and one next step. It changes nothing."""
         cluster, chosen = self._connection.remote, self._sources(sources)
         if cluster is None:
             health = read_machine(build(Backend, device, "device"))
@@ -160,7 +160,7 @@ class Diagnosis:
             raise UsageError("name the node to triage")
         found = describe(queries.choose_nodes(cluster.api, [node], None)[0])
         if found is None:
-            raise UsageError(f"node {node} of context {cluster.context} shows no sign of a GPU")
+            raise UsageError(f"node {node} of context {cluster.context} has no GPU resource or GPU label")
         pods = _pods(cluster.api, [found])
         (health,) = FleetReader(cluster.api, chosen).read([found], pods)
         holders = sorted(pod.full_name for pod in Tenants(pods).holders(node))
@@ -170,22 +170,22 @@ class Diagnosis:
     def _sources(self, given: dict[str, object]) -> Sources:
         return build(Sources, self._connection.defaults_for(Sources) | given, "the health sources")
 
-    def _assess(self, health: NodeHealth, pods: list[str], standing: NodeTestStatus | None) -> Assessment:
+    def _assess(self, health: NodeHealth, pods: list[str], node_status: NodeTestStatus | None) -> Assessment:
         try:
             history = self._connection.synced_history()
-            if standing is None:
+            if node_status is None:
                 # A lone machine has no Node to remember its open failures.
-                standing = NodeTestStatus()
+                node_status = NodeTestStatus()
                 runs = list(dict.fromkeys(row["run"] for row in history.results(nodes=[health.node])))
                 uuids = {gpu.gpu.uuid for gpu in health.gpus}
                 for record in sorted(history.records(runs), key=lambda record: record.finished):
                     if any(result.gpu.uuid and result.gpu.uuid in uuids for result in record.gpus):
-                        standing = standing.after(record, len(health.gpus))
+                        node_status = node_status.after(record, len(health.gpus))
             cards = [latest.gpu for latest in history.latest_verdicts()]
-            past = Past(standing, cards, history.entries(), lambda uuid: history.results(uuid=uuid))
+            past = Past(node_status, cards, history.entries(), lambda uuid: history.results(uuid=uuid))
         except (HistoryError, ClusterError) as error:
             _log.warning("%s. Triage goes on without the history.", error)
-            past = Past(standing or NodeTestStatus(), (), (), lambda _: [])
+            past = Past(node_status or NodeTestStatus(), (), (), lambda _: [])
         return assess(health, pods, past)
 
 
@@ -211,13 +211,13 @@ def _node_notes(node: GpuNode) -> list[str]:
 def _warn_of_silences(healths: Sequence[NodeHealth]) -> None:
     nodes_of: dict[str, list[str]] = defaultdict(list)
     for health in healths:
-        for trouble in health.troubles:
-            nodes_of[trouble].append(health.node)
+        for problem in health.problems:
+            nodes_of[problem].append(health.node)
     commonest = sorted(nodes_of.items(), key=lambda item: -len(item[1]))
-    for trouble, (first, *others) in commonest[:_MOST_TROUBLES]:
-        _log.warning("%s%s: %s", first, f" and {len(others)} more" if others else "", printable(trouble))
-    if rest := commonest[_MOST_TROUBLES:]:
-        _log.warning("%d more sources are silent: the rows' findings name them", len(rest))
+    for problem, (first, *others) in commonest[:_MOST_PROBLEMS]:
+        _log.warning("%s%s: %s", first, f" and {len(others)} more" if others else "", printable(problem))
+    if rest := commonest[_MOST_PROBLEMS:]:
+        _log.warning("%d more health sources did not answer: see each row's findings", len(rest))
 
 
 def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, str]]:

@@ -90,12 +90,12 @@ def _contents(history: History, life: Life) -> dict[str, str | bytes]:
 
 
 def _sibling(history: History, reading: Reading) -> Record | None:
-    """A sound card of the same model under the same load: of the same run, or else the latest elsewhere."""
+    """A healthy card of the same model under the same load: of the same run, or else the latest elsewhere."""
     same_run = [item for item in history.readings(nodes=[reading.node], since=reading.time) if item.run == reading.run]
     for candidates in (lambda: same_run, lambda: reversed(history.end_readings(device=reading.device))):
         for other in candidates():
-            is_like = (other.gpu.model, other.workload) == (reading.gpu.model, reading.workload)
-            if is_like and other.verdict is Verdict.PASS and other.gpu.uuid != reading.gpu.uuid:
+            is_same_model = (other.gpu.model, other.workload) == (reading.gpu.model, reading.workload)
+            if is_same_model and other.verdict is Verdict.PASS and other.gpu.uuid != reading.gpu.uuid:
                 return next(
                     (_excerpt(found, other.gpu.uuid, "sibling") for found in history.records([other.run])), None
                 )

@@ -63,8 +63,8 @@ def local() -> "Workbench":
 class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
     """Made by `gpuwb.connect` or `gpuwb.local`."""
 
-    def __init__(self, site: Connection) -> None:
-        self._connection = site
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def __repr__(self) -> str:
         cluster = self._connection.remote
@@ -130,7 +130,7 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         return self.plan(recipe, **options).start(detach=detach)
 
     def attach(self, campaign: str | None = None) -> Campaign:
-        """Take up a campaign, from any machine: nodes still waiting are started, and none is repeated."""
+        """Resume a campaign, from any machine: nodes still waiting are started, and none is repeated."""
         return stored_plan(self._connection, campaign).start()
 
     def cancel(self, campaign: str | None = None) -> Result:

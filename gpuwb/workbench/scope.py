@@ -31,13 +31,13 @@ class Scope:
     caveats: Sequence[Caveat] = ()
     # A node that was rebuilt under its old name has other cards, so older results say nothing of it.
     joined: Mapping[str, datetime] = field(default_factory=dict)
-    # By the nodes' own marks, which may know of runs that this history has missed.
+    # By the nodes' own labels, which may know of runs that this history has missed.
     failing: set[str] = field(default_factory=set)
     quarantined: set[str] = field(default_factory=set)
     # The nodes whose device plugin holds a GPU back just now.
     withdrawn: set[str] = field(default_factory=set)
 
-    def narrow(self, rows: Sequence[Row], stand_in: Row) -> list[Row]:
+    def narrow(self, rows: Sequence[Row], placeholder: Row) -> list[Row]:
         """The rows in scope, and `stand_in` for each GPU that has none."""
         on_node: dict[str, list[Row]] = defaultdict(list)
         for row in rows:
@@ -48,7 +48,7 @@ class Scope:
             # More than the node has means that cards were replaced.
             present = sorted(on_node[node], key=lambda row: row["time"], reverse=True)[: size or None]
             kept |= {row["uuid"] for row in present}
-            missing += [stand_in | {"node": node} for _ in range((size or 1) - len(present))]
+            missing += [placeholder | {"node": node} for _ in range((size or 1) - len(present))]
         return [*(row for row in rows if row["uuid"] in kept), *missing]
 
     def _holds(self, row: Row) -> bool:
@@ -58,13 +58,13 @@ class Scope:
         return cards is None or any(gpu.uuid == row["uuid"] if gpu.uuid else gpu.index == row["gpu"] for gpu in cards)
 
 
-def fleet_scope(site: Connection) -> Scope | None:
+def fleet_scope(connection: Connection) -> Scope | None:
     """None for a single machine, and for a cluster that does not answer."""
-    if site.remote is None:
+    if connection.remote is None:
         return None
     try:
-        nodes = list(queries.gpu_nodes(site.remote.api))
-        joined = _joined(site.remote, nodes)
+        nodes = list(queries.gpu_nodes(connection.remote.api))
+        joined = _joined(connection.remote, nodes)
     except ClusterError as error:
         _log.warning("the fleet's size is taken from the history: %s", error)
         return None

@@ -18,7 +18,7 @@ class Upkeep:
     _connection: Connection
 
     def doctor(self, *, kind: bool = False, tolerate: str | Sequence[str] = ()) -> pd.DataFrame:
-        """A row for each check of the cluster, or of this machine, with the command that mends what is wrong.
+        """A row for each check of the cluster, or of this machine, with the command that fixes what is wrong.
 
         `kind` also checks that this machine can pass GPUs into a kind cluster. `tolerate` is as in `plan`.
         """

@@ -70,7 +70,7 @@ def test_faults_are_new_open_or_fixed(past, here):
         "moved": ("open", None),
         "other-recipe": ("open", None),
         "released": ("fixed", "released"),
-        "replaced": ("fixed", "the card was replaced"),
+        "replaced": ("fixed", "the GPU was replaced"),
         "retested": ("fixed", "passed gst_single again"),
     }
     assert repr(report).startswith("4 open faults.")
@@ -241,7 +241,7 @@ def test_results_from_before_a_node_was_rebuilt_say_nothing_of_it(sound_node, cl
 def test_trouble_that_no_record_tells_of_is_no_green(sound_node, cluster_past, wb, sandbox):
     sandbox.set_health(sound_node, 0, healthy=False)
     report = wb.fleet_report()
-    assert (report.verdict, report.notices) == ("warn", (f"A GPU is withdrawn just now on: {sound_node}.",))
+    assert (report.verdict, report.notices) == ("warn", (f"The device plugin has withdrawn a GPU on: {sound_node}.",))
 
     sandbox.set_health(sound_node, 0, healthy=True)
     cluster_past.history.add_events(map(event_of, cluster_past.records("theirs", 0.5, {sound_node: STUCK})))

@@ -111,9 +111,9 @@ def test_a_dead_kernel_leaves_the_cells_that_ran_and_no_secret_parameter(tmp_pat
     url = f"https://user:{SECRET}@example.invalid/a?sig={SECRET}"
     values = {"url": url, "token": SECRET, "names": ("a", "b"), "folder": Path("c")}
 
-    trouble = run_notebook(str(source.with_suffix("")), values, source.with_name("out.html"))
+    problem = run_notebook(str(source.with_suffix("")), values, source.with_name("out.html"))
 
-    assert "kernel failed" in trouble
+    assert "kernel failed" in problem
     assert "reading https://example.invalid/a" in source.with_name("out.html").read_text()
     executed = nbformat.read(source.with_name("out.ipynb"), 4)
     assert [cell.metadata.papermill.status for cell in executed.cells[-3:]] == ["completed", "failed", "pending"]

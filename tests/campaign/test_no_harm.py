@@ -179,7 +179,7 @@ def test_a_node_that_vanishes_is_interrupted(wb, sandbox, node, view):
     view.under_test(name)
     sandbox.remove_node(name)
     result = campaign.wait(timeout=45)
-    assert (verdicts(result), "vanished" in reasons(result)) == (["interrupted"], True)
+    assert (verdicts(result), "was removed" in reasons(result)) == (["interrupted"], True)
     assert not view.of(name, "leases")
 
 
@@ -232,7 +232,7 @@ def test_a_test_pod_that_will_not_die_is_named_and_not_waited_for(wb, node, tena
     cluster = wb._connection.cluster
     request = request_for(Options(nodes=(name,)), cluster.read_config)
     (step,) = plan_nodes(cluster, request, choose_nodes(cluster.api, [name], None), Tenants([terminating])).steps
-    assert "will not die" in step.skip.reason
+    assert "is stuck in Terminating" in step.skip.reason
 
 
 def is_allowed(api, method, path, body=None):
@@ -316,9 +316,9 @@ def test_the_operator_role_runs_campaigns_and_the_viewer_role_lists_everything(w
         viewer.plan(nodes=name).table,
     ):
         assert name in set(listing()["node"])
-    with pytest.raises(gpuwb.ClusterError, match=r"lacks the right to \w+ \w+ in namespace gpuwb"):
+    with pytest.raises(gpuwb.ClusterError, match=r"does not have permission to \w+ \w+ in namespace gpuwb"):
         viewer.test("mem", nodes=name)
-    assert "lacks the right to patch nodes across the cluster" in viewer.label(name, {"a": "c"})["error"][0]
+    assert "does not have permission to patch nodes across the cluster" in viewer.label(name, {"a": "c"})["error"][0]
 
 
 def test_the_printed_manifests_need_no_cluster_and_are_strictly_valid(sandbox):

@@ -23,7 +23,7 @@ def test_a_plan_says_why_each_node_is_skipped_and_changes_nothing(wb, node, tena
         free: ("test", None),
         busy: ("skip", f"every allocatable GPU is in use, by default/{pod.name}"),
         cordoned: ("skip", "the node is cordoned"),
-        tainted: ("skip", "the taint special=gpu:NoExecute is in the way"),
+        tainted: ("skip", "the node has the taint special=gpu:NoExecute, which the test does not tolerate"),
     }
     assert plan.gpu_hours > 0
     assert "context gpuwb-sandbox" in repr(plan)

@@ -27,7 +27,7 @@ def waiting(reason, key="containerStatuses"):
     return {"phase": "Pending", key: [{"name": "test", "state": {"waiting": {"reason": reason}}}]}
 
 
-def ending_of(status, *, has_begun=False, minutes=1):
+def termination_of(status, *, has_begun=False, minutes=1):
     pod = msgspec.convert({"metadata": {"creationTimestamp": MADE}, "status": status}, Pod)
     lease = Lease(Meta(annotations={leases.POD: "pod"} if has_begun else {}))
     situation = Situation(job=Job(), pod=pod, pod_exists=True, lease=lease, node=Node())
@@ -54,15 +54,15 @@ def ending_of(status, *, has_begun=False, minutes=1):
     ],
 )
 def test_each_end_is_told_by_its_cause(status, has_begun, verdict, words):
-    ending = ending_of(status, has_begun=has_begun)
+    ending = termination_of(status, has_begun=has_begun)
     assert (ending.verdict, ending.at_device) == (verdict, False)
     assert words in f"{ending.reason} {ending.next_step}"
 
 
 @pytest.mark.parametrize("reason", ["ContainerCreating", "ErrImagePull"])
 def test_a_slow_start_is_waited_for_but_not_for_ever(reason):
-    assert ending_of(waiting(reason), minutes=19) is None
-    assert "did not start" in ending_of(waiting(reason), minutes=21).reason
+    assert termination_of(waiting(reason), minutes=19) is None
+    assert "did not start" in termination_of(waiting(reason), minutes=21).reason
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_slow_start_is_waited_for_but_not_for_ever(reason):
 def test_a_sidecars_trouble_stops_no_test_that_is_running(phase, key, reason):
     status = {"phase": phase, "containerStatuses": [{"name": "test", "state": {"running": {}}}]}
     status.setdefault(key, []).append({"name": "proxy", "state": {"waiting": {"reason": reason}}})
-    assert ending_of(status, has_begun=True, minutes=21) is None
+    assert termination_of(status, has_begun=True, minutes=21) is None
 
 
 @pytest.mark.parametrize(
@@ -87,5 +87,5 @@ def test_a_sidecars_trouble_stops_no_test_that_is_running(phase, key, reason):
     ],
 )
 def test_only_a_runtime_that_tried_the_gpu_has_looked_for_it(message, at_device):
-    ending = ending_of(ended(128, "StartError", message))
+    ending = termination_of(ended(128, "StartError", message))
     assert (ending.verdict, ending.at_device) == ("error", at_device)

@@ -197,7 +197,10 @@ def test_the_demo_finds_just_the_planted_faults_and_stops_what_it_started(reques
         assert failed == [("amd-m1", 2), ("gpu-a1", 3), ("gpu-a1", 3)]
         assert found[-1]["trigger"] == "auto_unhealthy_gpu_watch"
     else:
-        assert ([gpu for _, gpu in failed], "No control plane can be had" in done.stderr) == ([3], True)
+        assert ([gpu for _, gpu in failed], "The local control plane could not be started" in done.stderr) == (
+            [3],
+            True,
+        )
     assert "Simulated." in (tmp_path / "demo.html").read_text()
 
     def survivors():

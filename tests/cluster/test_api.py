@@ -143,7 +143,7 @@ def test_any_legal_names_give_objects_that_the_server_takes(dry, name, campaign,
         campaign=campaign, context="c", device=Backend.SIM, on_gpus=True, steps=(step,), recipes={recipe: {}}
     )
     payload = Launcher(dry, plan, None).payload(step, None)
-    record = payload.orders[0].untested(Verdict.SKIPPED, "a dry run")
+    record = payload.specs[0].untested(Verdict.SKIPPED, "a dry run")
     assert offer_plan(dry, plan) is plan
     assert leases.acquire(dry, payload)
     assert dry.api.create(dry.path(JOBS), job_manifest(payload, PodSettings(image="i"), {}, plan.tolerations))

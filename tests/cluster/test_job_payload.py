@@ -14,7 +14,7 @@ from tests.run_specs import brief, spec_for
 
 
 def payload_of(spec):
-    return JobPayload(campaign="c", node="node", orders=(spec,), dialect=Dialect.GPUWB, marks=True)
+    return JobPayload(campaign="c", node="node", specs=(spec,), dialect=Dialect.GPUWB, marks=True)
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,11 @@ from tests.waiting import wait_for
 CONFIG = "etc/nvidia-container-runtime/config.toml"
 
 
-def troubles(table):
+def problems(table):
     return {row.check: row for row in table.itertuples() if row.state != "ok"}
 
 
-def mend(row, programs):
+def repair(row, programs):
     path = os.pathsep.join([str(BIN), str(Path(programs.kubectl).parent), os.environ["PATH"]])
     subprocess.run(["sh", "-c", row.fix], env=os.environ | {"PATH": path, "HOME": str(Path.cwd())}, check=True)
 
@@ -47,15 +47,15 @@ def test_each_fix_mends_its_finding(node, own, programs, monkeypatch):
     caps = {"limits": [{"type": "Container", "default": {"cpu": "500m"}}]}
     own.api.create(own.path("limitranges"), {"metadata": {"name": "caps"}, "spec": caps})
 
-    found = troubles(own.wb.doctor())
+    found = problems(own.wb.doctor())
 
     states = {check: row.state for check, row in found.items()}
     assert states == {"installed": "fail", "Pod Security": "fail", "limits": "warn", "taints": "warn"}
-    mend(found["limits"], programs)
-    mend(found["installed"], programs)
-    mend(found["Pod Security"], programs)
+    repair(found["limits"], programs)
+    repair(found["installed"], programs)
+    repair(found["Pod Security"], programs)
     monkeypatch.setenv(*found["taints"].fix.removeprefix("export ").split("=", 1))
-    assert troubles(own.wb.doctor()) == {}
+    assert problems(own.wb.doctor()) == {}
 
 
 def test_baseline_refuses_every_test_under_gkes_mps(node, own):
@@ -63,14 +63,14 @@ def test_baseline_refuses_every_test_under_gkes_mps(node, own):
     name = node(gpus=1, replicas=2, labels=gke)
     enforce = {"pod-security.kubernetes.io/enforce": "baseline"}
     own.api.patch(f"/api/v1/namespaces/{own.namespace}", {"metadata": {"labels": enforce}})
-    found = troubles(own.wb.doctor())["Pod Security"]
+    found = problems(own.wb.doctor())["Pod Security"]
     assert (found.state, name in found.finding) == ("fail", True)
 
 
 def test_nodes_that_cannot_be_tested_or_watched(sandbox, node, wb):
     silent, withdrawn = node(exporter=False), node(gpus=1)
     sandbox.set_health(withdrawn, 0, healthy=False)
-    found = troubles(gpuwb.connect(pull_secrets="absent").doctor())
+    found = problems(gpuwb.connect(pull_secrets="absent").doctor())
     assert silent in found["exporters"].finding
     assert f"{withdrawn}: no GPU is allocatable" in found["GPU nodes"].finding
     assert "pull secret absent does not exist" in found["image"].finding
@@ -82,7 +82,7 @@ def test_a_new_cluster_with_no_image_and_no_device_plugin(sandbox, own, monkeypa
     bare = {"metadata": {"name": "bare", "labels": {"feature.node.kubernetes.io/amd-gpu": "true"}}}
     sandbox.api.create("/api/v1/nodes", bare)
     try:
-        found = troubles(own.wb.doctor())
+        found = problems(own.wb.doctor())
     finally:
         sandbox.api.delete("/api/v1/nodes/bare")
     assert (found["image"].state, found["device plugin"].state) == ("fail", "fail")
@@ -91,7 +91,7 @@ def test_a_new_cluster_with_no_image_and_no_device_plugin(sandbox, own, monkeypa
 
 
 def test_missing_rights_are_named_and_nothing_unchecked_is_ok(own, tmp_path):
-    found = troubles(gpuwb.connect(kubeconfig=own.kubeconfig_of("gpuwb-runner", tmp_path)).doctor())
+    found = problems(gpuwb.connect(kubeconfig=own.kubeconfig_of("gpuwb-runner", tmp_path)).doctor())
     assert "may not list nodes" in found["rights"].finding
     assert {found[check].state for check in ("installed", "device plugin", "exporters", "taints")} == {"unknown"}
 
@@ -117,15 +117,15 @@ def test_a_cluster_that_does_not_answer(sandbox, monkeypatch):
 def test_cuda_13s_cupy_against_the_card_and_its_driver(machine, model, driver, states):
     machine.add_nvidia(name=model)
     machine.set_nvml(99, driver=driver)
-    found = troubles(gpuwb.local().doctor())
+    found = problems(gpuwb.local().doctor())
     assert {check: row.state for check, row in found.items()} == states
     assert not states or found["CuPy"].fix.endswith("pip install '.[cuda12]'")
 
 
 def test_no_driver_is_told_from_a_library_that_will_not_start(machine):
-    assert troubles(gpuwb.local().doctor())["driver"].state == "fail"
+    assert problems(gpuwb.local().doctor())["driver"].state == "fail"
     write_files(machine.folder, {"proc/driver/nvidia/version": "580"})
-    assert list(troubles(gpuwb.local().doctor())) == ["NVML", "CuPy"]
+    assert list(problems(gpuwb.local().doctor())) == ["NVML", "CuPy"]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_host_for_kind(machine, monkeypatch, docker, setting, failed):
     write_files(machine.folder, {CONFIG: line, "bin/docker": f"#!/bin/sh\n{docker}\n"})
     (machine.folder / "bin/docker").chmod(0o755)
     monkeypatch.setenv("PATH", str(machine.folder / "bin"), prepend=os.pathsep)
-    found = troubles(gpuwb.local().doctor(kind=True))
+    found = problems(gpuwb.local().doctor(kind=True))
     assert list(found) == failed
     assert all(row.fix for row in found.values())
 
@@ -215,7 +215,7 @@ def test_a_namespace_that_was_there_before_stays(sandbox, wb):
 
 def test_nothing_goes_without_the_rights_or_a_history_to_save_to(own, tmp_path, monkeypatch):
     operator = gpuwb.connect(kubeconfig=own.kubeconfig_of("gpuwb-workbench", tmp_path))
-    with pytest.raises(gpuwb.ClusterError, match="nothing was removed: you lack the right to delete"):
+    with pytest.raises(gpuwb.ClusterError, match="nothing was removed: you do not have permission to delete"):
         operator.uninstall()
     Path("file").touch()
     with monkeypatch.context() as patch:

@@ -119,7 +119,7 @@ def test_a_type_that_the_gpu_or_the_library_lacks_decides_nothing(machine):
     machine.add_nvidia("declines-i1", capability=75)
     [row] = run([gemm("fp16"), gemm("bf16"), gemm("fp8"), gemm("int8")]).gpus
     assert verdicts([row, *row.actions]) == ["pass", "pass", *["not_applicable"] * 3]
-    assert "declines" in row.actions[-1].reason
+    assert "does not support" in row.actions[-1].reason
 
 
 def test_a_poisoned_context_is_that_gpus_result_and_the_next_action_gets_a_new_process(machine):
@@ -164,8 +164,8 @@ def test_a_hung_gpu_does_not_keep_the_others_from_an_action_that_they_start_toge
         if progress.action == "pcie" and progress.verdict:
             stop.set()
 
-    order = spec_for([gemm("fp32"), brief("power", size=64), brief("pcie")], "cuda")
-    hung, sound = run_test(order, stop=stop, on_progress=stop_at_the_end).gpus
+    spec = spec_for([gemm("fp32"), brief("power", size=64), brief("pcie")], "cuda")
+    hung, sound = run_test(spec, stop=stop, on_progress=stop_at_the_end).gpus
     assert (verdicts(hung.actions), verdicts(sound.actions)) == (["interrupted"], ["pass"] * 3)
 
 
@@ -180,8 +180,8 @@ def test_a_failure_that_like_gpus_overturn_is_held_back_or_else_taken_back(machi
         if progress.verdict:
             (machine.folder / "go").touch()
 
-    order = spec_for([gemm("fp32")], "cuda")
-    record = run_test(order, on_checkpoint=checkpoints.append, on_progress=release_the_second)
+    spec = spec_for([gemm("fp32")], "cuda")
+    record = run_test(spec, on_checkpoint=checkpoints.append, on_progress=release_the_second)
     assert verdicts(record.gpus) == ["error", "error"]
     assert [verdicts(checkpoint.gpus) for checkpoint in checkpoints] == told
 

@@ -35,10 +35,10 @@ def readings():
 @pytest.mark.parametrize(("status", "cause"), [(9, "driver is not loaded"), (18, "differ in version")])
 def test_no_usable_driver_is_said_in_plain_words_and_recorded(machine, status, cause):
     machine.set_nvml(99, start=f"!{status}")
-    order = spec_for("quick", "cuda")
+    spec = spec_for("quick", "cuda")
     with pytest.raises(UsageError, match=f"no GPU was found: .*{cause}.*--device cpu.*--device sim"):
-        preflight(order)
-    record = run_test(order)
+        preflight(spec)
+    record = run_test(spec)
     assert (record.verdict, record.origin) == ("error", Origin.RUNNER)
     assert cause in record.gpus[0].reason
 

@@ -34,7 +34,7 @@ def results_of(actions):
 def test_every_type_that_the_gpu_has_gives_the_known_answers_and_the_same_bits_twice():
     actions = [{"kind": "gemm", "precision": precision, "seconds": 1} for precision in Precision]
     for first, second in zip(results_of(actions), results_of(actions), strict=True):
-        assert not [result.reason for result in first if "declines" in result.reason]
+        assert not [result.reason for result in first if "does not support" in result.reason]
         assert [result.evidence.digest for result in first] == [result.evidence.digest for result in second]
 
 

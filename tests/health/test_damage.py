@@ -211,7 +211,7 @@ def test_one_nodes_odd_series_leave_the_others_read():
     # No parser gives a label that is not text: it stands for whatever the rules did not foresee.
     prometheus = SimpleNamespace(read=lambda: ([series("odd", gpu_id=0), series("n1")], []))
     scrapes = query_fleet(prometheus, ["odd", "n1"], {})
-    assert "cannot make sense of its series" in scrapes["odd"].text
+    assert "cannot parse its series" in scrapes["odd"].text
     assert [card.state for card in scrapes["n1"]] == ["unhealthy"]
 
 

@@ -55,7 +55,7 @@ def test_a_gpu_turns_unhealthy_and_recovers(sandbox, node, model):
     assert states(health_of(sandbox, name)) == ["healthy"] * 3
     sandbox.set_health(name, 2, healthy=False)
     sick = health_of(sandbox, name)
-    assert (states(sick), sick.withdrawn, sick.troubles) == (["healthy", "healthy", "unhealthy"], 1, ())
+    assert (states(sick), sick.withdrawn, sick.problems) == (["healthy", "healthy", "unhealthy"], 1, ())
     found, truth = sick.gpus[2].gpu, sandbox.gpus(name)[2].gpu
     assert found.index == 2
     assert found.uuid == truth.uuid or found.serial == truth.serial
@@ -113,7 +113,7 @@ def test_a_restarting_plugin_is_no_fault(sandbox, node):
     set_status(sandbox, name, allocatable={"nvidia.com/gpu": "0"})
     health = health_of(sandbox, name)
     assert (states(health), health.withdrawn) == (["healthy"] * 2, 0)
-    assert "restarting" in health.troubles[0]
+    assert "restarting" in health.problems[0]
 
 
 def test_a_nodes_only_gpu_can_be_withdrawn(sandbox, node):
@@ -147,7 +147,7 @@ def test_a_dead_exporter_is_unknown_and_amds_label_still_speaks(sandbox, node):
     sandbox.set_health(name, 1, healthy=False)
     health = health_of(sandbox, name, amd_exporter_port=5001)
     assert states(health) == ["unknown", "unhealthy"]
-    assert "cannot be read" in health.troubles[0]
+    assert "cannot be read" in health.problems[0]
     assert health.gpus[1].findings[0].key == health_of(sandbox, name).gpus[1].findings[0].key
 
 
@@ -250,7 +250,7 @@ def free_port():
 def test_a_prometheus_that_is_away_is_unknown_and_its_password_is_not_shown(sandbox, node):
     health = health_of(sandbox, node(), prometheus=f"http://me:hunter2@127.0.0.1:{free_port()}")
     assert states(health) == ["unknown"] * 2
-    assert "cannot reach Prometheus" in health.troubles[0]
+    assert "cannot reach Prometheus" in health.problems[0]
     assert "hunter2" not in repr(health)
 
 
@@ -286,7 +286,7 @@ def test_a_real_prometheus_tells_what_the_exporters_do(sandbox, node, tmp_path):
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             reader = FleetReader(sandbox.api, Sources(prometheus=f"http://{address}"))
-            wait_for(lambda: not any(health.troubles for health in reader.read(nodes, pods)[:3]))
+            wait_for(lambda: not any(health.problems for health in reader.read(nodes, pods)[:3]))
             *scraped, unscraped = reader.read(nodes, pods)
         finally:
             server.kill()

@@ -46,7 +46,7 @@ def test_amds_counters_are_read_from_sysfs(driver):
     driver(files=files)
     health = read_machine(Backend.CUDA, patience_s=60)
     assert states(health) == ["healthy", "unhealthy"]
-    assert "/dev/kmsg" in health.troubles[0]
+    assert "/dev/kmsg" in health.problems[0]
 
 
 def test_a_stalled_driver_is_left_and_the_kernel_log_still_speaks(driver):
@@ -55,7 +55,7 @@ def test_a_stalled_driver_is_left_and_the_kernel_log_still_speaks(driver):
     assert states(health) == ["unhealthy", "unknown"]
     assert health.gpus[0].findings[0].xid == 119
     assert health.gpus[0].findings[0].time is not None
-    assert "did not answer" in health.troubles[0]
+    assert "did not answer" in health.problems[0]
 
 
 @pytest.mark.parametrize(("start", "cause"), [("raise pynvml.NVMLError(12)", "no NVIDIA"), ("os._exit(9)", "status 9")])
@@ -63,7 +63,7 @@ def test_no_driver_is_unknown(driver, start, cause):
     driver(start)
     health = read_machine(Backend.CUDA, patience_s=60)
     assert states(health) == ["unknown"]
-    assert cause in health.troubles[0]
+    assert cause in health.problems[0]
 
 
 def test_local_triage_remembers_a_failed_test(monkeypatch):

@@ -293,8 +293,8 @@ def test_a_coloured_log_reads_the_same(read):
     [
         ("", "is empty"),
         ("Dear support,\n", "none of the files"),
-        (f"GPU 0: A100 (UUID: {UUIDS[0]})\n\t Link 0: 25 GB/s\n", "NVLinks. Bring the output of `nvidia-smi -q -x`"),
-        ("| NVIDIA-SMI 580.82.09 |\n", "Bring that of `nvidia-smi -q -x`"),
+        (f"GPU 0: A100 (UUID: {UUIDS[0]})\n\t Link 0: 25 GB/s\n", "NVLinks. Use the output of `nvidia-smi -q -x`"),
+        ("| NVIDIA-SMI 580.82.09 |\n", "Use that of `nvidia-smi -q -x`"),
         (quiet_page(1) + "# TYPE DCGM_FI_DEV_XID_ERRORS gauge\n" + dcgm("XID_ERORS", 79), "line 3 is damaged"),
         (quiet_page(1) + "> " + dcgm("XID_ERRORS", 79), "line 2"),
         (diag({"entity_id": 0, "status": "Pass"}, {"entity_id": 0, "status": "Broken"}), "'Broken'"),

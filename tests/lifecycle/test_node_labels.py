@@ -92,7 +92,7 @@ def test_automatic_quarantine_is_off_by_default_and_capped_by_a_count_of_nodes(w
     assert quarantined() == []
     wb.test("mem", nodes=[sound, *faulty], quarantine=True, max_quarantined=2).wait()
     (spared,) = set(faulty) - set(quarantined())
-    assert (len(quarantined()), "the cap of 2 nodes is reached" in caplog.text) == (2, True)
+    assert (len(quarantined()), "2 nodes are in quarantine already (--max-quarantined)" in caplog.text) == (2, True)
     sandbox.set_health(spared, 0, healthy=False)
     wb.watch(selector=f"kubernetes.io/hostname={spared}", recipe="mem", quarantine=True)
     assert quarantined() == faulty

@@ -21,7 +21,7 @@ def row(index, verdict, uuid="", **more):
 def record(*rows, recipe="mem", origin=Origin.RUNNER, run=None):
     """Each one is later than the last."""
     tick = next(_clock)
-    order = RunSpec(run=run or f"run-{tick}", node="n", case=Case(recipe=recipe), recipe={}, device=Backend.CUDA)
+    spec = RunSpec(run=run or f"run-{tick}", node="n", case=Case(recipe=recipe), recipe={}, device=Backend.CUDA)
     return replace(
-        order.record(rows, origin=origin), finished=datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=tick)
+        spec.record(rows, origin=origin), finished=datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=tick)
     )

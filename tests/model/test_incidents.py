@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gpuwb.health.rules.findings import GpuHealth, HealthFinding, NodeHealth, State
 from gpuwb.model.nodes.incidents import Symptom, advance, claim, decode_incidents, settle, suspect_nodes
 from gpuwb.model.results.records import Gpu
-from gpuwb.watcher.symptoms import sick_and_well
+from gpuwb.watcher.symptoms import unhealthy_and_healthy
 from tests.model.records import record, row
 
 START, MINUTE = datetime(2030, 1, 1, tzinfo=UTC), timedelta(minutes=1)
@@ -70,7 +70,9 @@ def test_many_failed_checks_are_one_incident_and_a_gpu_that_then_turns_unhealthy
     incidents, due = {}, []
     for findings in (checks, checks, [unhealthy, *checks], [unhealthy]):
         gpu = GpuHealth(node="n", gpu=Gpu(index=0), state=findings[0].state, findings=tuple(findings))
-        incidents = advance(incidents, sick_and_well(NodeHealth(node="n", gpus=(gpu,)))[0], [], START, 0 * MINUTE)
+        incidents = advance(
+            incidents, unhealthy_and_healthy(NodeHealth(node="n", gpus=(gpu,)))[0], [], START, 0 * MINUTE
+        )
         due.append(incidents["0"].is_due(START, 0 * MINUTE))
         incidents = settle(claim(incidents, ["0"], "c"), "c", [record(row(0, "pass"))], START)
     assert due == [True, False, True, False]

@@ -12,7 +12,7 @@ from gpuwb.model.recipes.actions import Action, Kind, Precision
 from gpuwb.model.recipes.limits import SiteLimit, figures_of
 from gpuwb.model.recipes.recipe import Recipe, load_recipe
 from gpuwb.model.results.cases import Case
-from gpuwb.model.results.records import ActionResult, Cause, Counters, Evidence, Gpu, Link, PeerCopy, Sample, Trouble
+from gpuwb.model.results.records import ActionResult, Cause, Counters, Evidence, Gpu, Link, PeerCopy, Sample, StopReason
 from gpuwb.model.results.telemetry import summarise
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.runner.engine.collector import ResultCollector
@@ -98,7 +98,7 @@ def linked(generation, width, max_generation, gb_s):
         (GEMM, having(fp16_rate_first=700, fp16_rate_last=0), "warn", "at the end against the start"),
         (GEMM, counted({}, {"xids": (119,)}), "fail", "XID 119"),
         (GEMM, counted({}, {"xids": (13,)}), "warn", "XID 13"),
-        (GEMM, Evidence(trouble=Trouble.CRASH, after=Counters(lost="gone")), "fail", "lost"),
+        (GEMM, Evidence(stop_reason=StopReason.CRASH, after=Counters(lost="gone")), "fail", "lost"),
     ],
 )
 def test_these_never_pass_and_say_why_and_what_next(action, evidence, verdict, words):
@@ -201,7 +201,7 @@ def test_a_slow_majority_is_held_against_the_fastest():
 
 
 def test_a_warning_does_not_turn_an_action_that_never_ran_into_a_success():
-    [result] = judge(PEER, Evidence(trouble=Trouble.UNSUPPORTED, after=Counters(repair_pending=True)))
+    [result] = judge(PEER, Evidence(stop_reason=StopReason.UNSUPPORTED, after=Counters(repair_pending=True)))
     assert conclude(Gpu(), [result]).verdict == "skipped"
 
 
@@ -210,7 +210,7 @@ def test_a_warning_does_not_turn_an_action_that_never_ran_into_a_success():
     [("GPU-0", H100, "error"), ("MIG-0", H100, "not_applicable"), ("GPU-0", "GRID A100-10C", "not_applicable")],
 )
 def test_the_power_test_lapses_only_where_there_is_no_limit_to_read(uuid, model, verdict):
-    gpu, evidence = Gpu(uuid=uuid, vendor="nvidia", model=model), Evidence(trouble=Trouble.UNSUPPORTED)
+    gpu, evidence = Gpu(uuid=uuid, vendor="nvidia", model=model), Evidence(stop_reason=StopReason.UNSUPPORTED)
     unjudged = ActionResult(action="power", iteration=1, verdict=Verdict.PASS, evidence=evidence)
     assert verdicts(judge_step(POWER, [(gpu, unjudged)], ())) == [verdict]
 
@@ -243,7 +243,7 @@ def test_a_site_limit_replaces_or_lifts_the_built_in_one_and_the_models_own_come
 def test_the_identical_wrong_answer_on_all_like_gpus_is_our_error():
     wrong = replace(SOUND, wrong=3, wrong_digest="same")
     assert verdicts(judge(GEMM, wrong, wrong, wrong)) == ["error"] * 3
-    assert verdicts(judge(GEMM, wrong, wrong, Evidence(trouble=Trouble.HANG))) == ["error", "error", "timeout"]
+    assert verdicts(judge(GEMM, wrong, wrong, Evidence(stop_reason=StopReason.HANG))) == ["error", "error", "timeout"]
     assert verdicts(judge(GEMM, wrong, wrong, SOUND)) == ["fail", "fail", "pass"]
     assert verdicts(judge(GEMM, wrong, replace(wrong, wrong_digest="other"))) == ["fail"] * 2
     assert verdicts(judge(GEMM, wrong)) == ["fail"]
@@ -311,7 +311,7 @@ def test_a_peer_fault_is_no_failure_while_it_could_be_the_other_ends():
     first_row = peer_matrix(3, wrong=lambda pair: 1 in pair)[0]
     assert verdicts(judge(PEER, first_row)) == ["error"]
     assert verdicts(judge(PEER, peer_matrix(4, wrong=lambda pair: bool(pair & {1, 2}))[0])) == ["error"]
-    assert verdicts(judge(PEER, Evidence(trouble=Trouble.UNCORRECTABLE_ERROR))) == ["error"]
+    assert verdicts(judge(PEER, Evidence(stop_reason=StopReason.UNCORRECTABLE_ERROR))) == ["error"]
 
 
 def test_a_gpus_row_gives_the_cause_that_stands_longest():

@@ -15,7 +15,7 @@ from gpuwb.model.recipes.actions import Action, Kind, Precision
 from gpuwb.model.recipes.limits import SiteLimit
 from gpuwb.model.recipes.recipe import Recipe
 from gpuwb.model.results.cases import Case
-from gpuwb.model.results.records import ActionResult, Counters, Evidence, Gpu, Link, Origin, PeerCopy, Trouble
+from gpuwb.model.results.records import ActionResult, Counters, Evidence, Gpu, Link, Origin, PeerCopy, StopReason
 from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.runner.engine.collector import ResultCollector
 from tests.run_specs import H100, spec_for
@@ -50,7 +50,7 @@ site_limits = st.sets(st.sampled_from(list(SITE_LIMITS)))
 def sound(action, count):
     """The evidence of each of `count` sound GPUs. A lone GPU has no peer."""
     if action.kind is Kind.PEER and count == 1:
-        return [Evidence(trouble=Trouble.UNSUPPORTED, before=QUIET, after=QUIET)]
+        return [Evidence(stop_reason=StopReason.UNSUPPORTED, before=QUIET, after=QUIET)]
     needed = NEEDED[action.kind]
     ends = {name + end: rate for name, rate in needed.items() for end in ("_first", "_last") if "_rate" in name}
     shared = Evidence(
@@ -133,12 +133,14 @@ def changes_for_the_worse(evidence, share, more):
 @given(actions, counts, site_limits, st.data())
 def test_no_set_of_missing_measurements_gives_a_pass_that_the_rest_do_not_support(action, count, limits, data):
     whole, *others = sound(action, count)
-    assert verdict_of_first(action, [whole, *others], limits) is (Verdict.SKIPPED if whole.trouble else Verdict.PASS)
+    assert verdict_of_first(action, [whole, *others], limits) is (
+        Verdict.SKIPPED if whole.stop_reason else Verdict.PASS
+    )
     evidence, missing = data.draw(gaps(whole))
     [result, *_] = judged(action, [evidence, *others], limits)
 
     needed = {"rounds", "peer rate", "peers", *NEEDED[action.kind], *["digest"] * bool(others and whole.digest)}
-    if whole.trouble or missing & needed:
+    if whole.stop_reason or missing & needed:
         assert not result.verdict.is_success
 
     def ends_with(counter):
@@ -155,10 +157,10 @@ def test_no_set_of_missing_measurements_gives_a_pass_that_the_rest_do_not_suppor
     ]
 
 
-@given(actions, counts, st.none() | st.sampled_from(Trouble), st.data())
-def test_a_wrong_answer_fails_whatever_else_is_missing(action, count, trouble, data):
+@given(actions, counts, st.none() | st.sampled_from(StopReason), st.data())
+def test_a_wrong_answer_fails_whatever_else_is_missing(action, count, stop_reason, data):
     whole, *others = sound(action, count)
-    evidence, _ = data.draw(gaps(replace(whole, wrong=1, wrong_digest="its own", trouble=trouble)))
+    evidence, _ = data.draw(gaps(replace(whole, wrong=1, wrong_digest="its own", stop_reason=stop_reason)))
     assert verdict_of_first(action, [evidence, *others]) is Verdict.FAIL
 
 
@@ -200,9 +202,11 @@ def test_worse_evidence_from_any_gpu_never_turns_a_machines_verdict_into_success
         before = after
 
 
-@given(actions, st.integers(2, len(GPUS)), st.sampled_from([None, Trouble.DEVICE_FAULT]), st.data())
-def test_the_same_fault_on_all_like_gpus_is_an_error_at_best(action, count, trouble, data):
-    fault = {"trouble": trouble, "detail": "the same"} if trouble else {"wrong": 3, "wrong_digest": "the same"}
+@given(actions, st.integers(2, len(GPUS)), st.sampled_from([None, StopReason.DEVICE_FAULT]), st.data())
+def test_the_same_fault_on_all_like_gpus_is_an_error_at_best(action, count, stop_reason, data):
+    fault = (
+        {"stop_reason": stop_reason, "detail": "the same"} if stop_reason else {"wrong": 3, "wrong_digest": "the same"}
+    )
     evidence = [replace(one, **fault) for one in sound(action, count)]
     evidence[0], _ = data.draw(gaps(evidence[0]))
     assert {result.verdict for result in judged(action, evidence)} == {Verdict.ERROR}
@@ -225,9 +229,9 @@ def test_a_gpu_succeeds_only_once_every_action_of_every_iteration_has_reported(c
 def test_a_gpu_that_is_absent_gets_a_row_that_is_no_success(visible, is_expected, is_known):
     count = {"expected": len(GPUS)} if is_expected else {"count": len(GPUS), "granted": len(GPUS)}
     inventory = Inventory(known=tuple(GPUS) * is_known, **count)
-    roster = select_gpus([gpu for gpu in GPUS if gpu in visible], inventory)
-    assert len(roster.unreachable) == len(GPUS) - len(visible)
-    assert not any(row.verdict.is_success for row in roster.unreachable)
+    selection = select_gpus([gpu for gpu in GPUS if gpu in visible], inventory)
+    assert len(selection.unreachable) == len(GPUS) - len(visible)
+    assert not any(row.verdict.is_success for row in selection.unreachable)
 
 
 @given(actions, counts, harms, st.sets(st.integers(0, len(GPUS) - 1)))
@@ -235,7 +239,7 @@ def test_a_record_that_lost_some_evidence_is_judged_again_as_it_was(action, coun
     first, *others = sound(action, count)
     results = judged(action, [worse(first, harm), *others])
     thinned = [replace(result, evidence=None) if place in lost else result for place, result in enumerate(results)]
-    order = spec_for(Recipe(name="trial", actions=(action,)).to_data()["actions"])
+    spec = spec_for(Recipe(name="trial", actions=(action,)).to_data()["actions"])
     rows = tuple(conclude(gpu, [result]) for gpu, result in zip(GPUS, thinned, strict=False))
-    record = order.record(rows, origin=Origin.RUNNER)
+    record = spec.record(rows, origin=Origin.RUNNER)
     assert [row.verdict for row in judge_again(record).gpus] == [row.verdict for row in rows]

@@ -83,12 +83,12 @@ UNREADABLE = {
     "lone surrogate": (altered(b'"node":"n"', rb'"node":"\ud800"'), "damaged"),
     "year 1": (altered(b'"finished":"2030', b'"finished":"0001'), "dated 0001"),
     "no zone": (altered(b'Z","gpus"', b'","gpus"'), "dated 2030"),
-    "huge index": (altered(b'"index":0', b'"index":9223372036854775808'), "a number that cannot be"),
+    "huge index": (altered(b'"index":0', b'"index":9223372036854775808'), "a number that is out of range"),
     "huge value": (altered(b'"value":0.', b'"value":' + b"9" * 400 + b',"x":0.'), "damaged"),
     "deep": (altered(b'"recipe":{}', b'"recipe":{"a":' + b"[" * 40 + b"]" * 40 + b"}"), "32 levels"),
     "deeper": (altered(b'"recipe":{}', b'"recipe":{"a":' + b"[" * 100_000 + b"}"), "32 levels"),
     "recipe": (altered(b'"recipe":{}', b'"recipe":{"actions":[1]}'), "damaged"),
-    "backward repeats": (altered(b'"iteration":1', b'"iteration":3,"through":1'), "a number that cannot be"),
+    "backward repeats": (altered(b'"iteration":1', b'"iteration":3,"through":1'), "a number that is out of range"),
     "endless repeats": (altered(b'"iteration":1', b'"iteration":1,"through":2000000'), "limit of 1,000,000 results"),
 }
 
@@ -142,10 +142,10 @@ def test_a_record_that_packs_small_is_still_thinned_until_it_can_be_unpacked():
 def test_a_true_record_supersedes_a_stand_in_and_a_found_failure_outranks_one(backwards):
     history = History("test")
     pairs = [
-        record(row(0, "interrupted"), run="a", origin=Origin.STAND_IN),
+        record(row(0, "interrupted"), run="a", origin=Origin.PLACEHOLDER),
         record(row(0, "pass"), run="a"),
         record(row(0, "fail"), run="b", origin=Origin.CHECKPOINT),
-        record(row(0, "interrupted"), run="b", origin=Origin.STAND_IN),
+        record(row(0, "interrupted"), run="b", origin=Origin.PLACEHOLDER),
     ]
     history.add(pairs[::-1] * 2 if backwards else pairs * 2)
     assert [(item["run"], item["verdict"]) for item in history.results()] == [("a", "pass"), ("b", "fail")]
@@ -162,11 +162,11 @@ def test_a_failure_that_its_run_takes_back_leaves_each_card_as_it_was(origin):
 
 
 def labels(*runs, count=2):
-    standing, seen = NodeTestStatus(), []
+    node_status, seen = NodeTestStatus(), []
     for run in runs:
-        standing = standing.after(run, count)
-        assert standing.after(run, count) == standing
-        seen.append(standing.label)
+        node_status = node_status.after(run, count)
+        assert node_status.after(run, count) == node_status
+        seen.append(node_status.label)
     return seen
 
 
@@ -201,13 +201,13 @@ def test_a_wrong_answer_outlasts_a_pass_but_leaves_with_its_card():
 
 def test_dividing_the_cards_wipes_no_failure_and_a_release_is_not_undone():
     failed = record(row(0, "fail", cause=Cause.WRONG_ANSWER))
-    standing = NodeTestStatus().after(failed, 1).after(record(row(None, "pass", uuid="MIG-1")), 1, divided=True)
-    assert standing.label == "fail"
-    assert standing.released(failed.finished).after(failed, 1).label == "pass"
+    node_status = NodeTestStatus().after(failed, 1).after(record(row(None, "pass", uuid="MIG-1")), 1, divided=True)
+    assert node_status.label == "fail"
+    assert node_status.released(failed.finished).after(failed, 1).label == "pass"
 
 
 def test_a_lost_card_is_not_forgotten_when_the_node_comes_to_count_one_fewer():
-    standing = NodeTestStatus().after(record(row(0, "pass"), row(1, "fail", uuid=None)), 2)
-    standing = standing.after(record(row(0, "pass")), 1)
-    assert standing.label == "fail"
-    assert standing.after(record(row(0, "pass"), row(1, "pass")), 2).label == "pass"
+    node_status = NodeTestStatus().after(record(row(0, "pass"), row(1, "fail", uuid=None)), 2)
+    node_status = node_status.after(record(row(0, "pass")), 1)
+    assert node_status.label == "fail"
+    assert node_status.after(record(row(0, "pass"), row(1, "pass")), 2).label == "pass"

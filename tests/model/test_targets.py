@@ -10,17 +10,17 @@ BOARD = [Gpu(vendor="nvidia", index=n, uuid=f"GPU-{n}", pci=f"0000:0{n}:00.0", s
 SICK = Gpu(index=1, uuid="GPU-1", serial="132")
 
 
-def roster_of(visible, wanted):
+def selection_of(visible, wanted):
     return select_gpus(visible, Inventory(count=4, granted=0, targets=(Target(gpu=wanted),)))
 
 
 def test_a_serial_number_that_a_board_shares_puts_no_neighbour_under_test():
-    assert list(roster_of(BOARD, SICK).reachable) == [1]
+    assert list(selection_of(BOARD, SICK).reachable) == [1]
 
 
 def test_no_neighbour_is_tested_in_place_of_a_gpu_that_is_gone():
-    roster = roster_of([BOARD[0], *BOARD[2:]], SICK)
-    assert (roster.reachable, [row.verdict for row in roster.unreachable]) == ({}, ["error"])
+    selection = selection_of([BOARD[0], *BOARD[2:]], SICK)
+    assert (selection.reachable, [row.verdict for row in selection.unreachable]) == ({}, ["error"])
 
 
 @pytest.mark.parametrize(
@@ -31,4 +31,4 @@ def test_no_neighbour_is_tested_in_place_of_a_gpu_that_is_gone():
     ],
 )
 def test_a_serial_number_names_a_gpu_where_no_uuid_can(seen, wanted):
-    assert list(roster_of([seen], wanted).reachable) == [0]
+    assert list(selection_of([seen], wanted).reachable) == [0]

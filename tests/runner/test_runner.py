@@ -120,16 +120,16 @@ def test_a_worker_that_will_not_die_does_not_hold_up_the_run(simulate, monkeypat
     monkeypatch.setattr("gpuwb.runner.engine.child._DEATH_PATIENCE_S", 0.1)
     [row] = run_test(spec_for("mem", timeout_s=1, iterations=5, stop_on_failure=False)).gpus
     assert verdicts(row.actions) == ["timeout"]
-    assert "would not die" in row.reason
+    assert "could not be killed" in row.reason
     wait_for(lambda: not workers_of(psutil.Process()))
 
 
 def test_stopping_keeps_a_failure_already_found_and_interrupts_the_rest(simulate):
     simulate(Fault.HANG, Fault.STUCK_BIT)
     stop, checkpoints = threading.Event(), []
-    order = spec_for("mem", timeout_s=3600)
+    spec = spec_for("mem", timeout_s=3600)
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(run_test, order, stop=stop, on_checkpoint=checkpoints.append)
+        running = pool.submit(run_test, spec, stop=stop, on_checkpoint=checkpoints.append)
         try:
             [checkpoint] = wait_for(lambda: checkpoints)
         finally:
@@ -139,7 +139,7 @@ def test_stopping_keeps_a_failure_already_found_and_interrupts_the_rest(simulate
     assert (checkpoint.origin, record.origin) == (Origin.CHECKPOINT, Origin.RUNNER)
     assert verdicts(checkpoint.gpus) == verdicts(record.gpus) == ["interrupted", "fail"]
     assert not workers_of(psutil.Process())
-    assert verdicts(run_test(order, stop=stop).gpus) == ["interrupted"] * 2
+    assert verdicts(run_test(spec, stop=stop).gpus) == ["interrupted"] * 2
 
 
 def test_a_callback_that_raises_leaves_no_worker(simulate):

@@ -11,22 +11,22 @@ def opened(browser, path, width=DESKTOP):
     page = browser.new_page(viewport={"width": width, "height": 900})
     # Plotly's script alone takes many seconds to load on a busy machine.
     page.set_default_timeout(180_000)
-    trouble = []
+    problem = []
 
     def block(route):
-        trouble.append(f"a request for {route.request.url}")
+        problem.append(f"a request for {route.request.url}")
         route.abort()
 
     page.route(lambda url: not url.startswith(("file:", "blob:", "data:")), block)
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(str(error)))
-    page.on("dialog", lambda dialog: (trouble.append(f"a dialog: {dialog.message}"), dialog.dismiss()))
+    page.on("console", lambda message: message.type == "error" and problem.append(message.text))
+    page.on("pageerror", lambda error: problem.append(str(error)))
+    page.on("dialog", lambda dialog: (problem.append(f"a dialog: {dialog.message}"), dialog.dismiss()))
     page.goto(path.as_uri())
     for figure in page.locator(".plotly-graph-div").all():
         figure.locator(".main-svg").first.wait_for(state="attached")
     yield page
     page.close()
-    assert trouble == []
+    assert problem == []
 
 
 def downloaded(page, table, button):

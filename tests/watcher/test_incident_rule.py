@@ -133,7 +133,7 @@ class WatchedNode(RuleBasedStateMachine):
                     HealthFinding(source="", state=state, text="", xid=card.fault or None, key=str(card.fault)),
                 )
             gpus.append(GpuHealth(node="n", gpu=Gpu(index=index), state=state, findings=findings))
-        return NodeHealth(node="n", gpus=tuple(gpus), troubles=("silent",) * self.is_silent)
+        return NodeHealth(node="n", gpus=tuple(gpus), problems=("silent",) * self.is_silent)
 
     def under_way(self):
         return [campaign for campaign in self.campaigns.values() if campaign.records is None]
@@ -154,7 +154,7 @@ class WatchedNode(RuleBasedStateMachine):
     def poll(self, watcher):
         self.watchers[watcher].collect()
         poll = self.watchers[watcher].poll()
-        assert poll.troubles == self.watchers[watcher].lost == {}
+        assert poll.problems == self.watchers[watcher].lost == {}
         begun = [campaign.incidents for campaign in self.under_way()]
         for gpu, card in enumerate(self.cards):
             if card.seen and card.incident not in (*card.tested, *(incidents.get(gpu) for incidents in begun)):

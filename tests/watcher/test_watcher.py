@@ -103,7 +103,7 @@ def test_an_unhealthy_gpu_alone_is_tested_once_for_each_incident(wb, sandbox, ra
     turn(healthy=True)
     assert watch().verdict == "warn"
     turn(healthy=False)
-    assert waiting(watch()).count("cooling down") == 2
+    assert waiting(watch()).count("(--cooldown)") == 2
     assert set(tested(watch(cooldown=0), "node", "gpu", "uuid", "verdict")) == failures
     assert [pod.status()["phase"] for pod in pods] == ["Running"] * 2
     entries = wb._connection.synced_history().entries()
@@ -149,7 +149,7 @@ def test_each_route_reaches_the_withdrawn_gpu_and_stops_when_allocatable_rises(s
         assert sign in json.dumps(pod)
         assert "limits" not in pod["spec"]["containers"][0]["resources"]
         ((gpu, verdict, reason),) = tested(watched.result(), "gpu", "verdict", "reason")
-        assert (gpu, verdict, "allocatable GPUs rose" in reason) == (1, "interrupted", True)
+        assert (gpu, verdict, "may be allocatable again" in reason) == (1, "interrupted", True)
 
 
 def test_a_route_that_reaches_nothing_is_our_error_unless_the_gpu_is_off_the_bus(sandbox, rack, watch):
@@ -271,7 +271,7 @@ def test_a_device_config_gives_the_selector_tolerations_and_config(
     assert "metricsExporter is not enabled" in caplog.text
     watched = watch(device_config=device_config(True))
     assert tested(watched, "node", "recipe", "verdict") == [(ours, "mem", "pass")]
-    assert waiting(watched) == "left alone: AMD's own test runner is running on the node"
+    assert waiting(watched) == "not tested: AMD's own test runner is running on the node"
 
 
 def test_a_new_node_is_tested_once(rack, watch):

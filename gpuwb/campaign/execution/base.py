@@ -111,11 +111,9 @@ class Replay(Execution):
 
 
 def complete_records(plan: PlanData, found: Iterable[Record], reason: str, *, broke: bool) -> list[Record]:
-    """A record for every run of the plan, by node. A run that has none gets a stand-in, which is not stored."""
+    """A record for every run of the plan, by node. A run that has none gets a placeholder, which is not stored."""
     by_run = {record.run: record for record in found}
     verdict = Verdict.ERROR if broke else Verdict.INTERRUPTED
     step = f"Resume it with `gpuwb attach {plan.campaign}`." if plan.context else "Run the test again."
-    orders = (
-        order for planned in sorted(plan.steps, key=lambda planned: planned.node) for order in plan.orders(planned)
-    )
-    return [by_run.get(order.run) or order.untested(verdict, reason, step) for order in orders]
+    specs = (spec for planned in sorted(plan.steps, key=lambda planned: planned.node) for spec in plan.specs(planned))
+    return [by_run.get(spec.run) or spec.untested(verdict, reason, step) for spec in specs]

@@ -1,4 +1,4 @@
-"""A campaign's picture of the cluster, kept current by a fixed number of watches whatever the fleet's size."""
+"""A campaign's cache of the cluster, kept current by a fixed number of watches whatever the fleet's size."""
 
 import functools
 import queue
@@ -36,7 +36,7 @@ class Cache:
         self._arrived: list[ConfigMap] = []
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
-        def mirror(path: str, kind: Any, apply: Callable[[Any, bool], None], query: Query) -> Informer[Any]:
+        def informer(path: str, kind: Any, apply: Callable[[Any, bool], None], query: Query) -> Informer[Any]:
             return Informer(
                 cluster.api, path, kind, lambda *change: self.later(functools.partial(apply, *change)), query
             )
@@ -44,33 +44,33 @@ class Cache:
         ours = {"labelSelector": f"{keys.CAMPAIGN}={plan.campaign}"}
         one_node = f"metadata.name={plan.steps[0].node}" if len(plan.steps) == 1 else None
         self._informers = [
-            mirror(NODES.path(), Node, self._on_node, {"fieldSelector": one_node}),
-            mirror(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED}),
-            mirror(cluster.path(LEASES), Lease, self._on_lease, {"labelSelector": TESTS}),
-            mirror(cluster.path(JOBS), Job, self._on_job, ours),
-            mirror(cluster.path(PODS), Pod, self._on_test_pod, {"labelSelector": TESTS}),
-            mirror(cluster.path(EVENTS), UndatedEvent, self._on_refusal, {"fieldSelector": "reason=FailedCreate"}),
-            mirror(cluster.path(CONFIG_MAPS), ConfigMap, self._on_stored, ours),
+            informer(NODES.path(), Node, self._on_node, {"fieldSelector": one_node}),
+            informer(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED}),
+            informer(cluster.path(LEASES), Lease, self._on_lease, {"labelSelector": TESTS}),
+            informer(cluster.path(JOBS), Job, self._on_job, ours),
+            informer(cluster.path(PODS), Pod, self._on_test_pod, {"labelSelector": TESTS}),
+            informer(cluster.path(EVENTS), UndatedEvent, self._on_refusal, {"fieldSelector": "reason=FailedCreate"}),
+            informer(cluster.path(CONFIG_MAPS), ConfigMap, self._on_stored, ours),
         ]
 
     def start(self) -> None:
-        for mirror in self._informers:
-            mirror.start()
+        for informer in self._informers:
+            informer.start()
 
     def stop(self) -> None:
-        for mirror in self._informers:
-            mirror.stop()
+        for informer in self._informers:
+            informer.stop()
 
     @property
-    def trouble(self) -> GpuwbError | None:
-        return next((mirror.trouble for mirror in self._informers if mirror.trouble), None)
+    def problem(self) -> GpuwbError | None:
+        return next((informer.problem for informer in self._informers if informer.problem), None)
 
     def later(self, action: Callable[[], None]) -> None:
         """Have the reader's thread do something in its next `refresh`."""
         self._inbox.put(action)
 
     def refresh(self, patience_s: float) -> tuple[set[str], list[ConfigMap]]:
-        """Wait for news and take it in. Returns the nodes that it concerns, and the records that have arrived."""
+        """Wait for changes and apply them. Returns the nodes that it concerns, and the records that have arrived."""
         try:
             first = self._inbox.get(timeout=patience_s)
         except queue.Empty:

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from gpuwb.campaign.execution.base import Execution, Listener, Stage
 from gpuwb.campaign.execution.cache import Cache
 from gpuwb.campaign.execution.garbage_collection import (
+    collect_job,
+    collect_lease,
     is_running,
-    reap,
-    reap_lease,
     record_untested,
     sweep,
     sweep_labels,
@@ -166,7 +166,7 @@ class CampaignController(Execution):
             self._requests.insist(
                 "tell other clients", lambda: annotate_plan(self._cluster, self.plan.campaign, CANCELLED)
             )
-        if error := self._requests.outage(self._cache.trouble, is_patient=not self._cancelled.is_set()):
+        if error := self._requests.outage(self._cache.problem, is_patient=not self._cancelled.is_set()):
             raise ClusterError(f"{error}. Resume it with `gpuwb attach {self.plan.campaign}`.")
         if self.plan.on_gpus:
             self._give_way()
@@ -210,7 +210,7 @@ class CampaignController(Execution):
                 self._done(node, [])
             else:
                 stored = payload_on(situation.job) if situation.job else None
-                if stored is None or [order.run for order in stored.orders] != self.plan.runs(node.step):
+                if stored is None or [spec.run for spec in stored.specs] != self.plan.runs(node.step):
                     stored = self._launcher.payload(node.step, situation.node)
                 self._activate(node).payload = stored
 
@@ -218,24 +218,25 @@ class CampaignController(Execution):
         limits, now, halt = self.plan.limits, time.monotonic(), self._halt()
         if limits.max_failures and self._failed_nodes >= limits.max_failures:
             halt = halt or skipped(
-                f"the campaign stopped after {limits.max_failures} failed node(s)", "Look at those first."
+                f"the campaign stopped after {limits.max_failures} failed node(s)",
+                "Look at the failed nodes, then run again or raise --max-failures.",
             )
         ready: list[tuple[_Node, TerminationReason | None]] = []
         slots, slots_taken = limits.max_nodes - len(self._active), Counter[str | None]()
         for name, node in self._waiting.items():
-            ending = node.step.skip or halt
+            termination = node.step.skip or halt
             if node.occupied or (now < node.not_before and name not in changed and not halt):
                 continue
-            if ending:
-                ready.append((node, ending))
-            elif len(ready) >= slots or self._cache.trouble:
+            if termination:
+                ready.append((node, termination))
+            elif len(ready) >= slots or self._cache.problem:
                 break
             elif self._active_in[node.step.group] + slots_taken[node.step.group] < (limits.max_per_group or 1 << 30):
                 slots_taken[node.step.group] += 1
                 ready.append((node, None))
-        for node, ending in ready:
-            if ending:
-                self._skip(node, ending)
+        for node, termination in ready:
+            if termination:
+                self._skip(node, termination)
             else:
                 self._consider(node)
 
@@ -247,11 +248,13 @@ class CampaignController(Execution):
         if isinstance(found, Busy) or (isinstance(found, Allocation) and found.part_busy):
             node.busy_since = node.busy_since or now
             if now - node.busy_since < limits.wait_s and not self._detach:
-                found = Queued(found.ending if isinstance(found, Busy) else skipped(f"some GPUs are {found.withheld}"))
+                found = Queued(
+                    found.termination if isinstance(found, Busy) else skipped(f"some GPUs are {found.withheld}")
+                )
         if isinstance(found, Queued):
             return self._hold(node, found)
         if isinstance(found, Obstacle):
-            return self._skip(node, found.ending)
+            return self._skip(node, found.termination)
         source = self._cache.nodes[step.node]
         self._activate(node)
         self._update(step.node, Stage.STARTING)
@@ -266,12 +269,12 @@ class CampaignController(Execution):
         return behind(cache.leases[name])
 
     def _hold(self, node: _Node, obstacle: Queued) -> None:
-        self._update(node.step.node, Stage.WAITING, obstacle.ending.reason)
+        self._update(node.step.node, Stage.WAITING, obstacle.termination.reason)
         is_due, node.not_before = time.monotonic() >= node.not_before, time.monotonic() + 1
         lease = self._cache.leases.get(node.step.node)
         pod, exists = self._cache.pods.get(lease.spec.holder_identity if lease else "", (None, False))
         if lease and is_due and not (pod and exists and is_running(pod)):
-            self._submit(node, lambda: reap_lease(self._cluster, lease))
+            self._submit(node, lambda: collect_lease(self._cluster, lease))
 
     def _launch(self, node: _Node, launch: Callable[[], Any]) -> None:
         def launched(outcome: JobPayload | Queued | list[Record]) -> None:
@@ -285,14 +288,14 @@ class CampaignController(Execution):
 
         self._submit(node, launch, launched)
 
-    def _skip(self, node: _Node, ending: TerminationReason) -> None:
+    def _skip(self, node: _Node, termination: TerminationReason) -> None:
         payload = self._launcher.payload(node.step, self._cache.nodes.get(node.step.node))
         if self._cache.situation(node.step.node).lease:
             # A client took the Lease, and may be making the Job this instant.
-            self._activate(node).payload, node.stop = payload, ending
+            self._activate(node).payload, node.stop = payload, termination
         else:
             self._submit(
-                node, lambda: record_untested(self._cluster, payload, ending), lambda made: self._done(node, made)
+                node, lambda: record_untested(self._cluster, payload, termination), lambda made: self._done(node, made)
             )
 
     def _observe(self, name: str) -> None:
@@ -328,7 +331,7 @@ class CampaignController(Execution):
             if stop:
                 self._update(name, Stage.STOPPING, stop.reason)
             request = functools.partial(
-                reap, self._cluster, payload, last_pod=situation.pod, refusal=situation.refusal, stop=stop
+                collect_job, self._cluster, payload, last_pod=situation.pod, refusal=situation.refusal, stop=stop
             )
             self._submit(node, request, lambda records: self._done(node, records) if records else None)
 

@@ -1,4 +1,4 @@
-"""Winding up a test's Job, however it ended: a record for every run, and no label, Lease or pod left.
+"""Garbage collection of a test's Job, however it ended: a record for every run, and no label, Lease or pod left.
 
 Any client may do this for any Job at any time. Each step can be repeated, and the Lease and the Job go last.
 """
@@ -31,7 +31,7 @@ from gpuwb.cluster.jobs.termination import (
     diagnose,
     is_over,
     is_overdue,
-    noted_ending,
+    noted_termination,
 )
 from gpuwb.cluster.nodes import node_labels
 from gpuwb.cluster.nodes.queries import each_node, find_node
@@ -48,7 +48,7 @@ _log = logging.getLogger(__name__)
 CLEANUP_COLUMNS = ("node", "removed", "run", "verdict")
 
 
-def reap(
+def collect_job(
     cluster: Cluster,
     payload: JobPayload,
     *,
@@ -58,15 +58,17 @@ def reap(
 ) -> list[Record] | None:
     """The Job's records once it is over; None while it runs or is being stopped, which `stop` asks for."""
     situation = _look(cluster, payload, last_pod, refusal)
-    ending = diagnose(situation, cluster.api.now()) or stop
-    return _wind_up(cluster, payload, situation, ending, insist=stop is not None) if ending else None
+    termination = diagnose(situation, cluster.api.now()) or stop
+    return _wind_up(cluster, payload, situation, termination, insist=stop is not None) if termination else None
 
 
-def record_untested(cluster: Cluster, payload: JobPayload, ending: TerminationReason) -> list[Record]:
+def record_untested(cluster: Cluster, payload: JobPayload, termination: TerminationReason) -> list[Record]:
     """For a node that never got a Job."""
     subject = node_subject(payload.node)
-    stand_ins = (order.untested(ending.verdict, ending.reason, ending.next_step) for order in payload.orders)
-    return [_file(cluster, payload, record, subject) for record in stand_ins]
+    placeholders = (
+        spec.untested(termination.verdict, termination.reason, termination.next_step) for spec in payload.specs
+    )
+    return [_file(cluster, payload, record, subject) for record in placeholders]
 
 
 def clean_up(cluster: Cluster) -> list[Row]:
@@ -92,10 +94,10 @@ def sweep(cluster: Cluster, *, but_campaign: str | None = None) -> list[Row]:
     jobs = list_jobs(cluster, selector)
     pods = list_test_pods(cluster, selector) if held or jobs else []
     running = {pod.metadata.labels.get(JOB_NAME_LABEL) for pod in pods if is_running(pod)}
-    rows = [row for lease in held if lease.spec.holder_identity not in running for row in reap_lease(cluster, lease)]
+    rows = [row for lease in held if lease.spec.holder_identity not in running for row in collect_lease(cluster, lease)]
     seen = running | {lease.spec.holder_identity for lease in held}
     for payload in filter(None, (payload_on(job) for job in jobs if job.metadata.name not in seen)):
-        rows += _rows(reap(cluster, payload), "Job")
+        rows += _rows(collect_job(cluster, payload), "Job")
     return rows
 
 
@@ -109,7 +111,7 @@ def is_running(pod: Pod) -> bool:
     return pod.status.phase == "Running" and pod.metadata.deletion_timestamp is None and not is_over(pod)
 
 
-def reap_lease(cluster: Cluster, lease: Lease) -> list[Row]:
+def collect_lease(cluster: Cluster, lease: Lease) -> list[Row]:
     """Free a node whose Lease is stale."""
     if lease.metadata.deletion_timestamp:
         # Someone's finalizer holds it. Its test was wound up before it was deleted.
@@ -122,15 +124,15 @@ def reap_lease(cluster: Cluster, lease: Lease) -> list[Row]:
         is_used = any(pod.metadata.annotations.get(keys.NODE) == node and not is_over(pod) for pod in pods)
         return dropped if not is_used and leases.drop(cluster, lease) else []
     situation = _look(cluster, payload, None, None)
-    ending = diagnose(situation, cluster.api.now())
-    if ending is None or situation.lease is None:
+    termination = diagnose(situation, cluster.api.now())
+    if termination is None or situation.lease is None:
         return []
     if not (
-        situation.job or situation.pod or {leases.POD, leases.ENDING} & situation.lease.metadata.annotations.keys()
+        situation.job or situation.pod or {leases.POD, leases.TERMINATION} & situation.lease.metadata.annotations.keys()
     ):
         # Its client died before making the Job. Nothing ran, so the node stays waiting in its campaign.
         return dropped if leases.drop(cluster, situation.lease) else []
-    records = _wind_up(cluster, payload, situation, ending, insist=False)
+    records = _wind_up(cluster, payload, situation, termination, insist=False)
     return [] if situation.may_be_running else _rows(records, "label, Lease and Job")
 
 
@@ -168,18 +170,18 @@ def _job_and_pod(cluster: Cluster, payload: JobPayload, last_pod: Pod | None) ->
 
 
 def _wind_up(
-    cluster: Cluster, payload: JobPayload, situation: Situation, ending: TerminationReason, *, insist: bool
+    cluster: Cluster, payload: JobPayload, situation: Situation, termination: TerminationReason, *, insist: bool
 ) -> list[Record] | None:
     if situation.may_be_running and situation.pod and situation.node:
         is_silent = condition(situation.node.status.conditions, "Ready") is None
         # A runner that is only cut off may yet deliver its record, so its Job is left alone.
         if insist or not is_silent:
-            _stop(cluster, payload, situation, ending)
+            _stop(cluster, payload, situation, termination)
         if not is_silent and not is_overdue(situation.pod, cluster.api.now()):
             return None
         # The Lease stays, since the pod has not let go of the GPUs.
-        return _records(cluster, payload, situation, ending)
-    records = _records(cluster, payload, situation, ending)
+        return _records(cluster, payload, situation, termination)
+    records = _records(cluster, payload, situation, termination)
     delete_job(cluster, payload.job)
     node_labels.clear_running(cluster.api, payload.node, payload.job)
     if situation.lease and not leases.drop(cluster, situation.lease) and leases.held_lease(cluster, payload):
@@ -188,24 +190,26 @@ def _wind_up(
     return records
 
 
-def _stop(cluster: Cluster, payload: JobPayload, situation: Situation, ending: TerminationReason) -> None:
-    if noted_ending(situation.lease) is None:
-        leases.note(cluster, payload, {leases.ENDING: msgspec.json.encode(ending).decode()})
+def _stop(cluster: Cluster, payload: JobPayload, situation: Situation, termination: TerminationReason) -> None:
+    if noted_termination(situation.lease) is None:
+        leases.note(cluster, payload, {leases.TERMINATION: msgspec.json.encode(termination).decode()})
     if situation.job:
         delete_job(cluster, payload.job)
 
 
-def _records(cluster: Cluster, payload: JobPayload, situation: Situation, ending: TerminationReason) -> list[Record]:
+def _records(
+    cluster: Cluster, payload: JobPayload, situation: Situation, termination: TerminationReason
+) -> list[Record]:
     pod = situation.pod
     subject = {"kind": "Job", "apiVersion": "batch/v1", "name": payload.job}
     if pod:
         subject = {"kind": "Pod", "name": pod.metadata.name, "uid": pod.metadata.uid}
-    found = {order.run: find_record(cluster, order.run) for order in payload.orders}
+    found = {spec.run: find_record(cluster, spec.run) for spec in payload.specs}
     complete = all(record and record.origin is Origin.RUNNER for record in found.values())
     left_behind = [] if complete else _left_behind(cluster, situation)
     records = []
-    for order in payload.orders:
-        record, best = found[order.run], _best_of(order, left_behind, ending)
+    for spec in payload.specs:
+        record, best = found[spec.run], _best_of(spec, left_behind, termination)
         if record is None or best.tells_more_than(record):
             record = _file(cluster, payload, best, subject)
         elif situation.lease:
@@ -230,11 +234,13 @@ def _left_behind(cluster: Cluster, situation: Situation) -> list[Record]:
     return list(records_in(text))
 
 
-def _best_of(order: RunSpec, left_behind: list[Record], ending: TerminationReason) -> Record:
-    own = [record for record in left_behind if (record.run, record.node) == (order.run, order.node)]
+def _best_of(spec: RunSpec, left_behind: list[Record], termination: TerminationReason) -> Record:
+    own = [record for record in left_behind if (record.run, record.node) == (spec.run, spec.node)]
     if own:
         return max(reversed(own), key=lambda record: (record.origin.trust, record.finished))
-    return order.untested(ending.verdict, ending.reason, ending.next_step, has_looked=ending.at_device)
+    return spec.untested(
+        termination.verdict, termination.reason, termination.next_step, has_looked=termination.at_device
+    )
 
 
 def _file(cluster: Cluster, payload: JobPayload, record: Record, subject: Subject) -> Record:
@@ -243,7 +249,11 @@ def _file(cluster: Cluster, payload: JobPayload, record: Record, subject: Subjec
     except ApiError as error:
         if not error.is_final:
             raise
-        _log.warning("the record of %s is kept in this history alone: %s", record.node, error)
+        _log.warning(
+            "the record of %s could not be stored in the cluster, and is only in this machine's history: %s",
+            record.node,
+            error,
+        )
     _publish(cluster, payload, record, subject)
     return record
 
@@ -254,4 +264,4 @@ def _publish(cluster: Cluster, payload: JobPayload, record: Record, subject: Sub
     except ApiError as error:
         if not error.is_final:
             raise
-        _log.warning("cannot announce the result of %s: %s", record.node, error)
+        _log.warning("cannot write the node label and Event for the result of %s: %s", record.node, error)

@@ -37,19 +37,19 @@ class Launcher:
         inventory = inventory or step.inventory
         if self._plan.on_gpus and node and not inventory.known:
             inventory = replace(inventory, known=_described(status_of(node).gpus, inventory))
-        orders = self._plan.orders(step, inventory)
+        specs = self._plan.specs(step, inventory)
         plan = self._plan
         return JobPayload(
             campaign=plan.campaign,
             node=step.node,
-            orders=orders,
+            specs=specs,
             dialect=step.dialect,
             marks=plan.on_gpus,
             allocatable=step.allocatable,
         )
 
     def launch(self, step: Step, node: Node, claim: Allocation) -> JobPayload | Queued | list[Record]:
-        """The assignment of the Job that now exists; or that the node is taken; or, with no Job, the records."""
+        """The payload of the Job that now exists; or that the node is taken; or, with no Job, the records."""
         if self._settings is None:
             raise ValueError("a campaign that starts tests needs its pods' settings")
         inventory = replace(step.inventory, granted=claim.granted, withheld=claim.withheld)
@@ -60,13 +60,13 @@ class Launcher:
         if (size := len(payload.encode().encode())) > MOST_PAYLOAD_BYTES:
             reason = f"the node's test cases take {size:,} bytes, and a Job carries {MOST_PAYLOAD_BYTES:,} at most"
             return record_untested(
-                self._cluster, payload, TerminationReason(Verdict.ERROR, reason, "Run fewer at a time.")
+                self._cluster, payload, TerminationReason(Verdict.ERROR, reason, "Run fewer test cases at a time.")
             )
         try:
             if not leases.acquire(self._cluster, payload):
                 return self._taken(payload)
             # Checked under the Lease: another client of this campaign may have run the node and tidied up.
-            if has_record(self._cluster, payload.orders[0].run):
+            if has_record(self._cluster, payload.specs[0].run):
                 return payload
             manifest = self._manifest(payload, describe(node), claim, self._settings)
             create_job(self._cluster, manifest)
@@ -95,14 +95,14 @@ class Launcher:
         if node and node.needs_host_ipc and claim.resources:
             template["spec"]["hostIPC"] = True
         if node and payload.allocatable is not None:
-            uuids = [target.gpu.uuid or "" for target in payload.orders[0].inventory.targets]
+            uuids = [target.gpu.uuid or "" for target in payload.specs[0].inventory.targets]
             take_route(template, settings.route or choose_route(self._cluster.api, node), uuids)
         return manifest
 
     def _taken(self, payload: JobPayload) -> Queued | list[Record]:
         lease = leases.find_lease(self._cluster, payload.node)
         found = behind(lease) if lease else ANOTHER_TEST
-        return found if isinstance(found, Queued) else record_untested(self._cluster, payload, found.ending)
+        return found if isinstance(found, Queued) else record_untested(self._cluster, payload, found.termination)
 
     def _known(self, node: Node, inventory: Inventory) -> tuple[Gpu, ...]:
         """The exporter's cards, which are today's; under the identity that a runner gave them, where one has."""

@@ -18,8 +18,8 @@ _log = logging.getLogger(__name__)
 class LocalExecution(Execution):
     def _execute(self) -> None:
         (step,) = self.plan.steps
-        for order in self.plan.orders(step):
-            record = order.untested(step.skip.verdict, step.skip.reason) if step.skip else self._run(order)
+        for spec in self.plan.specs(step):
+            record = spec.untested(step.skip.verdict, step.skip.reason) if step.skip else self._run(spec)
             self._take(record)
             self.history.keep(record)
         for record in revised_by_vote(self._records.values(), self.history):
@@ -38,22 +38,22 @@ class LocalExecution(Execution):
             # That must not end the test.
             _log.warning("%s", error)
 
-    def _run(self, order: RunSpec) -> Record:
+    def _run(self, spec: RunSpec) -> Record:
         if self._cancelled.is_set():
-            return order.untested(Verdict.INTERRUPTED, "the campaign was cancelled")
+            return spec.untested(Verdict.INTERRUPTED, "the campaign was cancelled")
         begun: set[tuple[int, str]] = set()
         latest: dict[Gpu, Progress] = {}
 
         def on_progress(progress: Progress) -> None:
             latest[progress.gpu] = progress
-            self.live[order.node] = list(latest.values())
+            self.live[spec.node] = list(latest.values())
             if (progress.iteration, progress.action) not in begun:
                 begun.add((progress.iteration, progress.action))
-                of_many = f", iteration {progress.iteration}" if order.case.iterations > 1 else ""
-                self._update(order.node, Stage.RUNNING, f"{order.case.recipe}: {progress.action}{of_many}")
+                of_many = f", iteration {progress.iteration}" if spec.case.iterations > 1 else ""
+                self._update(spec.node, Stage.RUNNING, f"{spec.case.recipe}: {progress.action}{of_many}")
 
         return run_test(
-            order,
+            spec,
             stop=self._cancelled,
             on_progress=on_progress,
             on_checkpoint=self._keep_checkpoint,

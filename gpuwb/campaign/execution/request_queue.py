@@ -22,7 +22,7 @@ class RequestQueue:
         self._later, self._pool = later, ThreadPoolExecutor(_THREADS)
         self.in_flight = 0
         self._failure: GpuwbError | None = None
-        self._troubled_since: float | None = None
+        self._failing_since: float | None = None
 
     def send(self, request: Callable[[], T], then: Callable[[T], object], otherwise: Callable[[], object]) -> None:
         """`otherwise` is called when the server was away, and the request is worth making again."""
@@ -44,9 +44,9 @@ class RequestQueue:
         self._pool.submit(request).add_done_callback(lambda future: self._later(lambda: finished(future)))
 
     def insist(self, what: str, request: Callable[[], object]) -> None:
-        """For a side errand: it is made until it gets through, and a refusal is only a warning."""
+        """For a secondary request: it is retried until it succeeds, and a refusal is only a warning."""
 
-        def forgiving() -> None:
+        def best_effort() -> None:
             try:
                 request()
             except ApiError as error:
@@ -54,19 +54,19 @@ class RequestQueue:
                     raise
                 _log.warning("cannot %s: %s", what, error)
 
-        self.send(forgiving, lambda _: None, lambda: self.insist(what, request))
+        self.send(best_effort, lambda _: None, lambda: self.insist(what, request))
 
-    def outage(self, watch_trouble: GpuwbError | None, *, is_patient: bool) -> GpuwbError | None:
+    def outage(self, watch_problem: GpuwbError | None, *, is_patient: bool) -> GpuwbError | None:
         """The error for which to give up, if it has come to that."""
-        trouble = watch_trouble or self._failure
-        if trouble is None:
-            self._troubled_since = None
+        problem = watch_problem or self._failure
+        if problem is None:
+            self._failing_since = None
             return None
-        if self._troubled_since is None:
-            _log.warning("%s; trying again", trouble)
-            self._troubled_since = time.monotonic()
-        is_over = _is_final(trouble) or not is_patient or time.monotonic() - self._troubled_since > _OUTAGE_S
-        return trouble if is_over else None
+        if self._failing_since is None:
+            _log.warning("%s; trying again", problem)
+            self._failing_since = time.monotonic()
+        is_over = _is_final(problem) or not is_patient or time.monotonic() - self._failing_since > _OUTAGE_S
+        return problem if is_over else None
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

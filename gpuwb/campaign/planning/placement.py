@@ -17,7 +17,7 @@ from gpuwb.model.results.verdicts import Verdict
 PENDING_FOR = timedelta(seconds=3)
 
 _WHEN_IDLE = "Test again when the node is idle; --wait waits for that."
-_GONE = "no longer advertised by the device plugin (if it was taken out, say so once with --expect-gpus)"
+_GONE = "no longer advertised by the device plugin (if it was removed on purpose, run once with --expect-gpus)"
 
 
 class Allocation(Struct, frozen=True, kw_only=True):
@@ -27,14 +27,14 @@ class Allocation(Struct, frozen=True, kw_only=True):
     # How many devices the pod will see, and why not the others.
     granted: int | None = None
     withheld: str = ""
-    # Whether tenants hold the others, which waiting could mend.
+    # Whether tenants hold the others, so that waiting could help.
     part_busy: bool = False
 
 
 class Obstacle(Struct, frozen=True):
     """What keeps a test off a node for good."""
 
-    ending: TerminationReason
+    termination: TerminationReason
 
 
 class Busy(Obstacle, frozen=True):
@@ -51,7 +51,10 @@ def skipped(reason: str, next_step: str = _WHEN_IDLE) -> TerminationReason:
 
 ANOTHER_TEST = Queued(skipped("another test is running on the node"))
 _WILL_NOT_DIE = Busy(
-    skipped("an earlier test's pod will not die", "A process is stuck in the GPU's driver: restart the machine.")
+    skipped(
+        "the pod of an earlier test is stuck in Terminating",
+        "A process is stuck in the GPU's driver: restart the machine.",
+    )
 )
 
 
@@ -68,7 +71,10 @@ def assess(node: Node | None, tenants: Tenants, plan: PlanData, step: Step, now:
     if blocking:
         flags = " ".join(f"--tolerate {taint}" for taint in blocking)
         return Obstacle(
-            skipped(f"the taint {', '.join(map(str, blocking))} is in the way", f"To test it, add {flags}.")
+            skipped(
+                f"the node has the taint {', '.join(map(str, blocking))}, which the test does not tolerate",
+                f"To test it, add {flags}.",
+            )
         )
     if tests := list(filter(is_test, tenants.holders(node.metadata.name))):
         return _WILL_NOT_DIE if any(is_overdue(pod, now) for pod in tests) else ANOTHER_TEST
@@ -76,7 +82,7 @@ def assess(node: Node | None, tenants: Tenants, plan: PlanData, step: Step, now:
         return Allocation()
     gpu_node = describe(node)
     if gpu_node is None:
-        return Obstacle(skipped("the node shows no sign of a GPU", "Check its driver and device plugin."))
+        return Obstacle(skipped("the node has no GPU resource or GPU label", "Check its driver and device plugin."))
     if step.allocatable is not None:
         return _reach(gpu_node, tenants, step.allocatable, step.needs_whole_node)
     if gpu_node.unusable:
@@ -122,7 +128,7 @@ def _claim(node: GpuNode, tenants: Tenants, step: Step, now: datetime) -> Alloca
         return kind(skipped(f"the pod {waiting[0].full_name} is pending, and would fit this node"))
     if node.one_share_each:
         (name, shares), *_ = free.items()
-        withheld = "out of reach, since this device plugin gives a container one share of one GPU"
+        withheld = "not testable, because this device plugin gives a container only one share of one GPU"
         return Allocation(
             resources={name: 1}, spare_shares=shares - 1, granted=1, withheld=withheld if node.devices != 1 else ""
         )

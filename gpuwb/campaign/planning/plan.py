@@ -46,7 +46,7 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.group_by:
             check_label(self.group_by)
             if self.max_per_group is None:
-                raise UsageError("group_by needs max_per_group, the number of each group's nodes to test at once")
+                raise UsageError("--group-by needs --max-per-group, the number of each group's nodes to test at once")
 
 
 class Intent(StrEnum):
@@ -123,7 +123,7 @@ class PlanData(Struct, frozen=True, kw_only=True):
     def all_runs(self) -> list[str]:
         return [run for step in self.steps for run in self.runs(step)]
 
-    def orders(self, step: Step, inventory: Inventory | None = None) -> tuple[RunSpec, ...]:
+    def specs(self, step: Step, inventory: Inventory | None = None) -> tuple[RunSpec, ...]:
         return tuple(
             RunSpec(
                 run=run,

@@ -33,8 +33,14 @@ from gpuwb.runner.engine.run import preflight
 _START_UP = timedelta(seconds=5)
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
-PAST_DEADLINE = skipped("the test would not end before the campaign's deadline", "It comes earlier in the next sweep.")
-_OVER_BUDGET = skipped("the test does not fit the GPU-hour budget", "It comes earlier in the next sweep.")
+PAST_DEADLINE = skipped(
+    "the test would not end before the campaign's deadline",
+    "Raise --deadline or --gpu-hours. Untested nodes go first in the next campaign.",
+)
+_OVER_BUDGET = skipped(
+    "the test does not fit the GPU-hour budget",
+    "Raise --deadline or --gpu-hours. Untested nodes go first in the next campaign.",
+)
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -90,9 +96,9 @@ def plan_local(request: Request) -> PlanData:
     recipes = _Recipes(request.choice, device)
     step = recipes.step(socket.gethostname().lower(), Inventory(expected=request.expect_gpus))
     plan = _draft(request, None, device, recipes.data, on_gpus=device is Backend.CUDA)
-    rosters = [preflight(order) for order in plan.orders(step)]
-    recipes.warn(warning for roster in rosters for warning in roster.warnings)
-    everyone = preflight(replace(plan.orders(step)[0], case=replace(step.cases[0], device_ids=()))).reachable
+    selections = [preflight(spec) for spec in plan.specs(step)]
+    recipes.warn(warning for selection in selections for warning in selection.warnings)
+    everyone = preflight(replace(plan.specs(step)[0], case=replace(step.cases[0], device_ids=()))).reachable
     gpus = tuple(everyone.values())
     inventory = replace(step.inventory, count=len(gpus), known=gpus, model=gpus[0].model if gpus else None)
     steps = _scheduled([replace(step, inventory=inventory)], request.limits, datetime.now(UTC))
@@ -154,9 +160,9 @@ def inventory_of(node: GpuNode | None, expect_gpus: int | None) -> Inventory:
         # A label that still counts a lost card must not hide the loss.
         advertised = sum(node.capacity.values())
         count = advertised if advertised < expect_gpus else count
-    elif not (expect_gpus or node.is_divided or (standing := status_of(node.source)).divided):
+    elif not (expect_gpus or node.is_divided or (node_status := status_of(node.source)).divided):
         # A card that fell off the bus leaves the capacity once the plugin restarts, and must still get its row.
-        count = max(count or 0, standing.count) or None
+        count = max(count or 0, node_status.count) or None
     return Inventory(count=count, divided=node.is_divided, expected=expected, vendor=node.vendor, model=node.model)
 
 
@@ -194,17 +200,17 @@ def _with_obstacle(step: Step, node: Node, tenants: Tenants, plan: PlanData, now
         note = f"{left_out} of its GPUs cannot be tested now: {found.withheld}" if found.withheld else None
         return replace(step, waits_for=note) if found.part_busy and may_wait else replace(step, note=note)
     if isinstance(found, Queued) or (isinstance(found, Busy) and may_wait):
-        return replace(step, waits_for=found.ending.reason)
-    return replace(step, skip=found.ending)
+        return replace(step, waits_for=found.termination.reason)
+    return replace(step, skip=found.termination)
 
 
 def _with_ids_checked(step: Step, warn: Callable[[Iterable[str]], None]) -> Step:
     for case in step.cases if step.inventory.count else ():
         try:
-            roster = select_gpus((), step.inventory, case.device_ids)
+            selection = select_gpus((), step.inventory, case.device_ids)
         except UsageError as error:
             return replace(step, skip=TerminationReason(Verdict.ERROR, str(error), "Choose GPUs that the node has."))
-        warn(f"node {step.node}: {warning}" for warning in roster.warnings)
+        warn(f"node {step.node}: {warning}" for warning in selection.warnings)
     return step
 
 
@@ -244,9 +250,9 @@ def refuse_partial_start(plan: PlanData) -> None:
     elif limits.max_quarantined:
         obstacle = "no client would be there to quarantine a failed node"
     elif len(steps) > limits.max_nodes:
-        obstacle = f"it has {len(steps)} nodes and max_nodes is {limits.max_nodes}"
+        obstacle = f"it has {len(steps)} nodes and --max-nodes is {limits.max_nodes}"
     elif limits.max_per_group and largest_group > limits.max_per_group:
-        obstacle = f"one group has {largest_group} nodes and max_per_group is {limits.max_per_group}"
+        obstacle = f"one group has {largest_group} nodes and --max-per-group is {limits.max_per_group}"
     else:
         return
     raise UsageError(f"--detach must start every node at once, but {obstacle}. Run without --detach.")

@@ -245,7 +245,7 @@ class Api:
         if missing := _MISSING_RIGHT.search(message):
             user, verb, resource, namespace = missing.groups()
             scope = f"in namespace {namespace}" if namespace else "across the cluster"
-            message = f"{user} lacks the right to {verb} {resource} {scope}"
+            message = f"{user} does not have permission to {verb} {resource} {scope}"
         if status == 401:
             message = f"the cluster does not accept the credentials of context {self.credentials.context}"
         if status == 429:

@@ -82,7 +82,9 @@ def _from_kubeconfig(paths: str, context: str | None) -> Credentials:
             value: str = (settings.auth_settings().get("BearerToken", {}).get("value") or "").strip()
         if not (value.isascii() and value.isprintable()):
             # The HTTP library would refuse it too, and quote it.
-            raise UsageError(f"the token of context {name} holds a line break, or another character that none can")
+            raise UsageError(
+                f"the token of context {name} holds a line break, or another character that is not allowed"
+            )
         return value or in_address
 
     tls = {

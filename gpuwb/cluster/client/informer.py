@@ -35,7 +35,7 @@ class Informer(Generic[T]):
         self._stream: urllib3.BaseHTTPResponse | None = None
         self._stopped = threading.Event()
         # Why the copy is not current, while it is not.
-        self.trouble: GpuwbError | None = None
+        self.problem: GpuwbError | None = None
 
     def start(self) -> None:
         self._list()
@@ -69,12 +69,12 @@ class Informer(Generic[T]):
                 if isinstance(error, ApiError) and error.status in (410, 504):
                     self._version = ""
                 else:
-                    self.trouble = error
+                    self.problem = error
             self._stopped.wait(0.5)
 
     def _watch(self) -> None:
         self._stream = self._api.watch(self._path, self._version, self._query)
-        self.trouble = None
+        self.problem = None
         if self._stopped.is_set():
             self._stream.close()
             return

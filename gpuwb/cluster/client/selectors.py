@@ -25,7 +25,7 @@ def parse_selector(text: str) -> Callable[[Labels], bool]:
         while position < len(plain):
             term = _TERM.match(plain, position)
             if term is None:
-                raise UsageError(f"it goes wrong at {plain[position:].strip()!r}")
+                raise UsageError(f"it cannot be parsed from {plain[position:].strip()!r}")
             rules.append(_rule(term))
             position = term.end()
     except UsageError as error:

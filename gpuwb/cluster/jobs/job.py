@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.annotations import report_ignored
@@ -20,7 +20,7 @@ from gpuwb.model.results.events import Dialect
 TESTS = f"{keys.KIND}=test"
 JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
 PAYLOAD_VARIABLE = "GPUWB_ASSIGNMENT"
-ASSIGNMENT = "gpuwb/assignment"
+PAYLOAD = "gpuwb/assignment"
 LOG_FOLDER = "/var/log/gpuwb"
 GRACE_S = 5
 # Records, and the Jobs whose logs may hold one, stay at least this long.
@@ -45,9 +45,9 @@ class JobPayload(Struct, frozen=True, kw_only=True):
 
     campaign: str
     node: str
-    orders: tuple[RunSpec, ...]
+    specs: tuple[RunSpec, ...] = field(name="orders")
     dialect: Dialect
-    # Whether the results change the node's standing verdict: only a real GPU's do, or the sandbox's.
+    # Whether the results change the node's verdict: only a real GPU's do, or the sandbox's.
     marks: bool
     # Set when the pod reaches withdrawn GPUs. It must stop once the node has more than this allocatable.
     allocatable: int | None = None
@@ -61,7 +61,7 @@ class JobPayload(Struct, frozen=True, kw_only=True):
         return {keys.KIND: "test", keys.CAMPAIGN: self.campaign, keys.NODE: shorten(self.node)}
 
     def encode(self) -> str:
-        data = {"format": max(map(_format_for, self.orders), default=1), **msgspec.to_builtins(self)}
+        data = {"format": max(map(_format_for, self.specs), default=1), **msgspec.to_builtins(self)}
         if data["format"] > 1:
             # The first release ignores `format`. Without this key it refuses the payload, and asks for a new image.
             data["runs"] = data.pop("orders")
@@ -105,17 +105,17 @@ def job_name(campaign: str, node: str) -> str:
 
 def payload_on(stored: Job | Lease) -> JobPayload | None:
     """None if it has none, or has one that is not wholly its own. Either is reported."""
-    if ASSIGNMENT not in stored.metadata.annotations:
-        report_ignored(stored, ASSIGNMENT, "it is missing")
+    if PAYLOAD not in stored.metadata.annotations:
+        report_ignored(stored, PAYLOAD, "it is missing")
         return None
     try:
-        payload = decode_payload(stored.metadata.annotations[ASSIGNMENT])
+        payload = decode_payload(stored.metadata.annotations[PAYLOAD])
     except UsageError as error:
-        report_ignored(stored, ASSIGNMENT, str(error))
+        report_ignored(stored, PAYLOAD, str(error))
         return None
     if _is_own(payload, stored):
         return payload
-    report_ignored(stored, ASSIGNMENT, "it is not this test's")
+    report_ignored(stored, PAYLOAD, "it is not this test's")
     return None
 
 
@@ -129,10 +129,10 @@ def _is_own(payload: JobPayload, stored: Job | Lease) -> bool:
         is_named
         and is_dns_name(node)
         and stored.metadata.labels.get(keys.CAMPAIGN) == campaign
-        and bool(payload.orders)
+        and bool(payload.specs)
         and all(
-            (order.node, order.run) == (node, run_id(campaign, node, number))
-            for number, order in enumerate(payload.orders, 1)
+            (spec.node, spec.run) == (node, run_id(campaign, node, number))
+            for number, spec in enumerate(payload.specs, 1)
         )
     )
 
@@ -145,8 +145,8 @@ def job_manifest(
     seconds_left: float | None = None,
 ) -> dict[str, Any]:
     # Time that a GPU spends waiting for its peers does not count against its own timeout.
-    waiting_s = 60 + 10 * (payload.orders[0].inventory.count or 1)
-    testing_s = sum(((order.case.timeout_s or 0) + waiting_s) * order.case.iterations for order in payload.orders)
+    waiting_s = 60 + 10 * (payload.specs[0].inventory.count or 1)
+    testing_s = sum(((spec.case.timeout_s or 0) + waiting_s) * spec.case.iterations for spec in payload.specs)
     deadline_s = min(START_S + testing_s + DELIVERY_S, seconds_left or 2**31 - 1)
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [payload.node]}]}
     # AMD's plugin passes /dev/kfd with the host's owner and group, which only root is sure to match.
@@ -182,7 +182,7 @@ def job_manifest(
         "metadata": {
             "name": payload.job,
             "labels": payload.labels,
-            "annotations": {keys.NODE: payload.node, ASSIGNMENT: payload.encode()},
+            "annotations": {keys.NODE: payload.node, PAYLOAD: payload.encode()},
         },
         "spec": {
             "backoffLimit": 0,

@@ -1,7 +1,7 @@
 """The Lease that keeps two tests off one node. It is named after the node and held by the test's Job.
 
 It has no expiry: it is stale only once that Job's pod is finished or gone. It also carries what must outlive a
-killed runner or client: the assignment, the failures found so far, and why the test was stopped. Live progress
+killed runner or client: the payload, the failures found so far, and why the test was stopped. Live progress
 rides on it too.
 """
 
@@ -9,12 +9,12 @@ from gpuwb.cluster.client.annotations import read_annotation
 from gpuwb.cluster.client.api import LEASES, ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Lease
-from gpuwb.cluster.jobs.job import ASSIGNMENT, JobPayload
+from gpuwb.cluster.jobs.job import PAYLOAD, JobPayload
 from gpuwb.model.results.progress import Progress
 
 POD = "gpuwb/pod"
 CHECKPOINT = "gpuwb/checkpoint"
-ENDING = "gpuwb/ending"
+TERMINATION = "gpuwb/ending"
 PROGRESS = "gpuwb/progress"
 
 
@@ -28,7 +28,7 @@ def say_the_same(one: Lease | None, other: Lease | None) -> bool:
     if one is None or other is None:
         return one is other
     notes, other_notes = one.metadata.annotations, other.metadata.annotations
-    return all(notes.get(key) == other_notes.get(key) for key in (POD, CHECKPOINT, ENDING))
+    return all(notes.get(key) == other_notes.get(key) for key in (POD, CHECKPOINT, TERMINATION))
 
 
 def find_lease(cluster: Cluster, node: str) -> Lease | None:
@@ -36,7 +36,7 @@ def find_lease(cluster: Cluster, node: str) -> Lease | None:
 
 
 def held_lease(cluster: Cluster, payload: JobPayload) -> Lease | None:
-    """The node's Lease, if this assignment holds it."""
+    """The node's Lease, if this Job holds it."""
     lease = find_lease(cluster, payload.node)
     return lease if lease and lease.spec.holder_identity == payload.job else None
 
@@ -46,7 +46,7 @@ def acquire(cluster: Cluster, payload: JobPayload) -> bool:
         "metadata": {
             "name": payload.node,
             "labels": payload.labels,
-            "annotations": {ASSIGNMENT: payload.encode()},
+            "annotations": {PAYLOAD: payload.encode()},
         },
         "spec": {"holderIdentity": payload.job},
     }
@@ -54,7 +54,7 @@ def acquire(cluster: Cluster, payload: JobPayload) -> bool:
 
 
 def note(cluster: Cluster, payload: JobPayload, annotations: dict[str, str]) -> bool:
-    """Annotate the Lease. False if the assignment does not hold it."""
+    """Annotate the Lease. False if the Job does not hold it."""
     while lease := held_lease(cluster, payload):
         patch = {"metadata": {"resourceVersion": lease.metadata.resource_version, "annotations": annotations}}
         try:

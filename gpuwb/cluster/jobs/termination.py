@@ -44,7 +44,7 @@ class TerminationReason(Struct, frozen=True):
 
 
 RETURNED = TerminationReason(
-    Verdict.INTERRUPTED, "the node's allocatable GPUs rose, so a tenant could be given this one"
+    Verdict.INTERRUPTED, "the GPU may be allocatable again, so the test stopped before a workload could get it"
 )
 
 
@@ -75,10 +75,10 @@ def is_over(pod: Pod) -> bool:
     return pod.finished or _runners_state(pod).terminated is not None
 
 
-def noted_ending(lease: Lease | None) -> TerminationReason | None:
+def noted_termination(lease: Lease | None) -> TerminationReason | None:
     """The reason that whoever stopped the test left on its Lease."""
-    ending = read_annotation(lease, leases.ENDING, TerminationReason) if lease else None
-    return ending if ending and ending.verdict.exit_status == 3 else None
+    termination = read_annotation(lease, leases.TERMINATION, TerminationReason) if lease else None
+    return termination if termination and termination.verdict.exit_status == 3 else None
 
 
 def is_overdue(pod: Pod, now: datetime) -> bool:
@@ -102,9 +102,9 @@ def diagnose(situation: Situation, now: datetime) -> TerminationReason | None:
     job, pod, lease = situation.job, situation.pod, situation.lease
     if situation.node is None:
         return TerminationReason(
-            Verdict.INTERRUPTED, "the node vanished from the cluster (a spot node, or a scale-down)", ""
+            Verdict.INTERRUPTED, "the node was removed from the cluster (a spot node, or a scale-down)", ""
         )
-    if noted := noted_ending(lease) or disruption(pod):
+    if noted := noted_termination(lease) or disruption(pod):
         return noted
     if pod and situation.may_be_running:
         return (
@@ -174,7 +174,7 @@ def _stuck(pod: Pod, node: Node, now: datetime) -> TerminationReason | None:
         return TerminationReason(
             Verdict.INTERRUPTED, "the node stopped reporting during the test", _NODE_MAY_HAVE_FALLEN
         )
-    # Once the runner runs, no sidecar's trouble is the test's.
+    # Once the runner runs, no sidecar's failure is the test's.
     return None if _runners_state(pod).running else _unstarted(pod, now)
 
 
@@ -217,12 +217,14 @@ def _exit(pod: Pod, *, has_begun: bool) -> TerminationReason:
         )
     if end.reason == "OOMKilled":
         return TerminationReason(
-            Verdict.ERROR, "the runner ran out of host memory", "Check the namespace's LimitRange."
+            Verdict.ERROR,
+            "the test's container ran out of host memory (OOMKilled)",
+            "Check the namespace's LimitRange.",
         )
     if end.exit_code in (137, 143) or not is_over(pod) or pod.metadata.deletion_timestamp:
-        return TerminationReason(Verdict.INTERRUPTED, "the runner was killed before it finished")
+        return TerminationReason(Verdict.INTERRUPTED, "the test's container was killed before it finished")
     last_words = " ".join(end.message.split())[-400:]
-    reason = f"the runner exited with status {end.exit_code} and left no record" + (
+    reason = f"the test's container exited with status {end.exit_code} and left no record" + (
         f": {last_words}" if last_words else ""
     )
     return TerminationReason(Verdict.ERROR, reason, "Check that --image is gpuwb's node image, of this version.")

@@ -174,7 +174,7 @@ def gpu_quantities(resources: Quantities) -> dict[str, int]:
 
 
 def describe(node: Node) -> GpuNode | None:
-    """None for a node that shows no sign of a GPU."""
+    """None for a node that has no GPU resource or GPU label."""
     labels = node.metadata.labels
     advertised = gpu_quantities(node.status.capacity)
     capacity = {name: count for name, count in advertised.items() if count}

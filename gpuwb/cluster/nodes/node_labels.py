@@ -1,4 +1,4 @@
-"""gpuwb's own marks on a node: the running labels, the standing verdict, and the annotation that remembers both."""
+"""gpuwb's own labels on a node: the running labels, the verdict label, and the annotation that remembers both."""
 
 import random
 import time
@@ -29,13 +29,13 @@ _SWAP_TRIES = 60
 
 def status_of(node: Node) -> NodeTestStatus:
     """A failure outlives the loss of the annotation, or the next pass would hide it."""
-    standing = read_annotation(node, keys.STATE, NodeTestStatus) or NodeTestStatus()
-    if node.metadata.labels.get(keys.VERDICT) == Verdict.FAIL and standing.label != Verdict.FAIL:
+    node_status = read_annotation(node, keys.STATE, NodeTestStatus) or NodeTestStatus()
+    if node.metadata.labels.get(keys.VERDICT) == Verdict.FAIL and node_status.label != Verdict.FAIL:
         reason = f"the annotation {keys.STATE} that described it was lost: see `gpuwb history`, then `gpuwb release`"
         since = node.metadata.creation_timestamp or datetime.fromtimestamp(0, UTC)
         lost = OpenFinding(run="", recipe="a test", time=since, verdict=Verdict.FAIL, reason=reason, lasting=True)
-        return replace(standing, findings=(*standing.findings, lost))
-    return standing
+        return replace(node_status, findings=(*node_status.findings, lost))
+    return node_status
 
 
 def change_node(api: Api, name: str, change: Callable[[Node], Patch | None]) -> bool:
@@ -55,7 +55,9 @@ def change_node(api: Api, name: str, change: Callable[[Node], Patch | None]) -> 
             time.sleep(random.uniform(0, 0.01 * attempt))
         else:
             return True
-    raise ClusterError(f"node {name} changed under us {_SWAP_TRIES} times in a row")
+    raise ClusterError(
+        f"node {name} could not be updated: something else changed it {_SWAP_TRIES} times in a row. Try again"
+    )
 
 
 def patch_labels(api: Api, node: str, labels: Mapping[str, str | None]) -> None:
@@ -69,8 +71,8 @@ def running_labels(dialect: Dialect, recipe: str, indexes: Iterable[int]) -> lis
         # The 63 characters count from after the slash.
         return [keys.RUNNING + shorten(recipe, 63 - len(keys.RUNNING.partition("/")[2]))]
 
-    def key(stem: str, ending: str) -> str:
-        return stem + shorten(recipe.lower(), 63 - len(stem) - len(ending)) + ending
+    def key(stem: str, termination: str) -> str:
+        return stem + shorten(recipe.lower(), 63 - len(stem) - len(termination)) + termination
 
     return [key(keys.AMD_RUNNING, ""), *(key(keys.AMD_RUNNING_GPU, f".gpu{index}") for index in indexes)]
 
@@ -79,12 +81,12 @@ def set_running(api: Api, node: str, job: str, labels: Iterable[str]) -> None:
     """Set the labels, and note in the same write which were ours to set. Those of an earlier test go."""
 
     def change(current: Node) -> Patch:
-        standing = status_of(current)
+        node_status = status_of(current)
         stale = _our_running_labels(current)
         # AMD's own runner uses the same keys, and its labels are not ours to remove later.
         ours = tuple(label for label in labels if label in stale or label not in current.metadata.labels)
         changes: dict[str, str | None] = {**dict.fromkeys(stale), **dict.fromkeys(ours, "running")}
-        return _patch(replace(standing, marks=RunningLabels(job, ours)), changes)
+        return _patch(replace(node_status, marks=RunningLabels(job, ours)), changes)
 
     change_node(api, node, change)
 
@@ -113,7 +115,7 @@ def clear_orphaned(cluster: Cluster, node: str) -> bool:
 
 
 def remember(api: Api, record: Record, inventory: Inventory) -> None:
-    """Take a run into the node's standing verdict."""
+    """Take a run into the node's verdict."""
 
     def change(current: Node) -> Patch:
         is_stated = inventory.expected is not None
@@ -124,8 +126,8 @@ def remember(api: Api, record: Record, inventory: Inventory) -> None:
     change_node(api, record.node, change)
 
 
-def status_patch(standing: NodeTestStatus) -> Patch:
-    return _patch(standing, {keys.VERDICT: standing.label})
+def status_patch(node_status: NodeTestStatus) -> Patch:
+    return _patch(node_status, {keys.VERDICT: node_status.label})
 
 
 def foreign_running_labels(node: Node) -> set[str]:
@@ -144,6 +146,6 @@ def _unmarked(node: Node) -> Patch:
     return _patch(replace(status_of(node), marks=None), dict.fromkeys(_our_running_labels(node)))
 
 
-def _patch(standing: NodeTestStatus, labels: dict[str, str | None]) -> Patch:
-    state = None if standing == NodeTestStatus() else msgspec.json.encode(standing).decode()
+def _patch(node_status: NodeTestStatus, labels: dict[str, str | None]) -> Patch:
+    state = None if node_status == NodeTestStatus() else msgspec.json.encode(node_status).decode()
     return {"metadata": {"labels": labels, "annotations": {keys.STATE: state}}}

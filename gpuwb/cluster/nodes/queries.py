@@ -39,7 +39,7 @@ def each_node(api: Api, selector: str | None = None) -> Iterator[Node]:
 
 
 def each_event(api: Api, namespace: str | None, query: Query | None = None) -> Iterator[Event]:
-    """One that cannot be read, as with a time in the year 0, is reported and passed over."""
+    """One that cannot be read, as with a time in the year 0, is reported and ignored."""
     for page, _ in api.pages(EVENTS.path(namespace), msgspec.Raw, {"limit": 2000, **(query or {})}):
         for item in page:
             try:

@@ -31,7 +31,7 @@ def records_in(text: str) -> Iterator[Record]:
 def publish(
     cluster: Cluster, payload: JobPayload, record: Record, subject: Subject, config_error: str | None = None
 ) -> None:
-    """Tell the cluster of a record that has been deposited: the node's standing verdict, then the Event."""
-    if payload.marks and (record.origin is not Origin.STAND_IN or record.verdict.is_failure):
-        node_labels.remember(cluster.api, record, payload.orders[0].inventory)
+    """Tell the cluster of a record that has been deposited: the node's verdict, then the Event."""
+    if payload.marks and (record.origin is not Origin.PLACEHOLDER or record.verdict.is_failure):
+        node_labels.remember(cluster.api, record, payload.specs[0].inventory)
     announce(cluster, record, payload.dialect, subject, config_error)

@@ -69,7 +69,7 @@ def open_record(stored: ConfigMap) -> Record:
     record = unpack(stored.binary_data.get(_KEY, b""))
     node = stored.metadata.annotations.get(keys.NODE)
     if record.node != node or f"-{digest(record.node)}-" not in record.run:
-        raise UnreadableRecordError(f"it was written by node {node} and speaks of another")
+        raise UnreadableRecordError(f"it was written by node {node} but is about another node")
     if not (lead := record.finished - believable_time(record.finished, stored)):
         return record
     said = f"{record.finished:%Y-%m-%d %H:%M %Z}"

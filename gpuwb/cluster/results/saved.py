@@ -43,7 +43,7 @@ def read_nodes(path: str | Path) -> list[GpuNode]:
 def read_events(path: str | Path) -> list[TestEvent]:
     """The test Events in kubectl's output: JSON, YAML or a table. A table has no times and no labels.
 
-    A malformed one among others is reported and passed over.
+    A malformed one among others is reported and ignored.
     """
     text = read_text(path, MAX_SAVED_BYTES)
     if _is_table(text):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from gpuwb.devices.protocol import Device, DeviceError
-from gpuwb.model.results.records import Gpu, Trouble
+from gpuwb.model.results.records import Gpu, StopReason
 
 # A user's own settings that would run a type on other units than those under test, choose other kernels than
 # same-model GPUs run, drain the stream, or load all of cuBLAS at the start.
@@ -39,7 +39,7 @@ def open_device(gpu: Gpu, peers: Sequence[Gpu], figures: Mapping[str, float]) ->
     except Exception as error:
         # A broken installation raises ImportError, OSError, RuntimeError or one of the compiler's own.
         cause = " ".join(str(error).split())[:300]
-        raise DeviceError(Trouble.SET_UP, f"CuPy could not start: {type(error).__name__}: {cause}") from error
+        raise DeviceError(StopReason.SET_UP, f"CuPy could not start: {type(error).__name__}: {cause}") from error
     finally:
         sys.meta_path.remove(hiding)
 

@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 
 from gpuwb.devices.protocol import DeviceError, Dimensions
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 
 LT_WORKSPACE_BYTES = 32 << 20
 # cudaDataType, whose numbers hipDataType shares. CuPy lacks names for several.
@@ -60,7 +60,9 @@ class Call(NamedTuple):
 
 def refusal(library: str, cause: object, precision: Precision, stream: int, *, is_declined: bool) -> DeviceError:
     if is_declined and precision not in _UNIVERSAL:
-        return DeviceError(Trouble.UNSUPPORTED, f"the library declines {precision} on this GPU: {cause}")
+        return DeviceError(
+            StopReason.UNSUPPORTED, f"the BLAS library does not support {precision} on this GPU: {cause}"
+        )
     # A GPU's fault shows in the library only as a failed launch. Synchronising raises the error behind it.
     runtime.streamSynchronize(stream)
-    return DeviceError(Trouble.SET_UP, f"{library} failed: {cause}")
+    return DeviceError(StopReason.SET_UP, f"{library} failed: {cause}")

@@ -17,7 +17,7 @@ from gpuwb.devices.cuda.blas import (
 )
 from gpuwb.devices.protocol import DeviceError, Dimensions
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_32F_FAST_TF32 = 68, 70, 72, 77
 _OP_N, _OP_T, _DEFAULT_ALGORITHM = 0, 1, -1
@@ -48,7 +48,7 @@ class Cublas:
             cublas.setMathMode(self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
             self._version = str(cublas.getVersion(self._handle))
         except cublas.CUBLASError as error:
-            raise DeviceError(Trouble.SET_UP, f"cuBLAS could not start: {error}") from error
+            raise DeviceError(StopReason.SET_UP, f"cuBLAS could not start: {error}") from error
 
     def version(self, precision: Precision | None = None) -> str:
         """cuBLASLt is part of cuBLAS."""
@@ -83,7 +83,7 @@ class _Fp8Products:
             )
         except Exception as error:
             # nvmath's errors for a missing driver, library or symbol share no root.
-            raise DeviceError(Trouble.SET_UP, f"cuBLASLt could not start: {error}") from error
+            raise DeviceError(StopReason.SET_UP, f"cuBLASLt could not start: {error}") from error
         self._workspace = runtime.malloc(LT_WORKSPACE_BYTES)
 
     def multiply(self, shape: Dimensions, left: int, right: int, product: int) -> None:

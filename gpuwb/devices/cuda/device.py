@@ -34,7 +34,7 @@ from gpuwb.devices.protocol import (
     Words,
 )
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Gpu, Trouble
+from gpuwb.model.results.records import Gpu, StopReason
 
 _SOURCES = Path(__file__).parent.parent / "kernels"
 _KERNELS = ("fill", "verify", "digest", "compare")
@@ -59,7 +59,7 @@ class CudaDevice:
         confirm_binding([gpu, *peers])
         self._capability = 0 if runtime.is_hip else int(cupy.cuda.Device(0).compute_capability)
         if 0 < self._capability < _LEAST_CAPABILITY_OF_CUDA_13 and runtime.runtimeGetVersion() >= 13000:
-            raise DeviceError(Trouble.SET_UP, "CUDA 13 has dropped this GPU; use gpuwb's image or extra `cuda12`")
+            raise DeviceError(StopReason.SET_UP, "CUDA 13 has dropped this GPU; use gpuwb's image or extra `cuda12`")
         # Not deviceGetAttribute: CuPy's numbers for HIP's attributes are out of date.
         properties = runtime.getDeviceProperties(0)
         self.multiprocessors = _multiprocessors(properties)
@@ -217,12 +217,12 @@ class CudaDevice:
 
     @cached_property
     def _units(self) -> Any:
-        """Compiled on first use, so that a compiler's trouble with it costs no other action."""
+        """Compiled on first use, so that a compiler error in it costs no other action."""
         try:
             kernel = cupy.RawModule(code=(_SOURCES / "units.cu").read_text()).get_function("units")
         except cupy.cuda.compiler.CompileException as error:
             cause = " ".join(str(error).split())[:300]
-            raise DeviceError(Trouble.SET_UP, f"its kernel could not be compiled: {cause}") from error
+            raise DeviceError(StopReason.SET_UP, f"its kernel could not be compiled: {cause}") from error
         if not runtime.is_hip:
             kernel.max_dynamic_shared_size_bytes = self.multiprocessors.shared_bytes
         return kernel

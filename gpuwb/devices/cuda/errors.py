@@ -7,14 +7,14 @@ from typing import ParamSpec, TypeVar
 from cupy.cuda import driver, runtime
 
 from gpuwb.devices.protocol import DeviceError
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _OUT_OF_MEMORY = 2
 _UNCORRECTABLE = {214, 220, 226}
-# Our kernels and cuBLAS do not fault on a sound GPU. Each of these also poisons the context.
+# Our kernels and cuBLAS do not fault on a healthy GPU. Each of these also poisons the context.
 _FAULTS = {700, 714, 715, 716, 717, 718, 719}
 # CUDA's own words for these do not name the cause.
 _PLAIN_WORDS = {
@@ -39,7 +39,7 @@ def _meaning(status: int, text: str) -> Exception:
     if status == _OUT_OF_MEMORY:
         return MemoryError(text)
     if status in _UNCORRECTABLE:
-        return DeviceError(Trouble.UNCORRECTABLE_ERROR, text)
+        return DeviceError(StopReason.UNCORRECTABLE_ERROR, text)
     if status in _PLAIN_WORDS and not runtime.is_hip:
         text = _PLAIN_WORDS[status]
-    return DeviceError(Trouble.DEVICE_FAULT if status in _FAULTS else Trouble.SET_UP, text)
+    return DeviceError(StopReason.DEVICE_FAULT if status in _FAULTS else StopReason.SET_UP, text)

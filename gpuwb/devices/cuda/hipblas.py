@@ -24,7 +24,7 @@ from gpuwb.devices.cuda.blas import (
 )
 from gpuwb.devices.protocol import DeviceError, Dimensions
 from gpuwb.model.recipes.actions import Precision
-from gpuwb.model.results.records import Trouble
+from gpuwb.model.results.records import StopReason
 
 _R_8F_E4M3_FNUZ = 1000
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I = 2, 7, 9
@@ -139,12 +139,12 @@ class _Library:
             with contextlib.suppress(OSError):
                 self.symbols = ctypes.CDLL(file)
                 return
-        raise DeviceError(Trouble.SET_UP, f"{name} could not start: neither {' nor '.join(files)} can be loaded")
+        raise DeviceError(StopReason.SET_UP, f"{name} could not start: neither {' nor '.join(files)} can be loaded")
 
     def call(self, function: str, *arguments: object) -> None:
         """For set-up, in which no status is the GPU's fault."""
         if status := getattr(self.symbols, function)(*arguments):
-            raise DeviceError(Trouble.SET_UP, f"{self._name} could not start: {function} gave status {status}")
+            raise DeviceError(StopReason.SET_UP, f"{self._name} could not start: {function} gave status {status}")
 
     def create(self, function: str, *arguments: object) -> c_void_p:
         made = c_void_p()

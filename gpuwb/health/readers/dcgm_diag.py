@@ -120,11 +120,11 @@ def _read_document(document: object, place: str) -> list[Observation]:
     reports = list(filter(None, repeated.iterations)) or [build(_Report, document, place, warn=ignore)]
     cards = [card for report in reports for card in _read(report, place)]
     diagnostics = (report.dcgm_diagnostic or report.dcgm_gpu_diagnostic for report in reports)
-    trouble = next((found.runtime_error for found in diagnostics if found and found.runtime_error), "")
+    problem = next((found.runtime_error for found in diagnostics if found and found.runtime_error), "")
     if not cards:
-        raise GpuwbError(f"DCGM's diagnostic did not run: {trouble[:300] or 'it holds no result'}")
-    if trouble or fold(repeated.overall_result) == "fail":
-        why = f"it did not finish: {(trouble or repeated.warning)[:300] or 'it gives no reason'}"
+        raise GpuwbError(f"DCGM's diagnostic did not run: {problem[:300] or 'it holds no result'}")
+    if problem or fold(repeated.overall_result) == "fail":
+        why = f"it did not finish: {(problem or repeated.warning)[:300] or 'it gives no reason'}"
         for card in cards:
             card.doubt(silence(SOURCE, why, "Run the diagnostic again."))
     return cards

@@ -96,7 +96,7 @@ class KernelLog:
             raise GpuwbError(f"the log names more than the limit of {MAX_FAULTS:,} different faults or devices")
 
     def observations(self) -> list[Observation]:
-        """One for each device that the log names. A log never vouches for one: its start may be gone."""
+        """One for each device that the log names. A log never proves one healthy: its start may be gone."""
         for fault, burst in self._bursts.items():
             model = "NVSwitch" if fault.kind == "SXid" else None
             self._device(fault.host, fault.address).absorb(

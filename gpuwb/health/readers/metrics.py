@@ -44,7 +44,7 @@ _EXPORTER_POD = re.compile(r"(dcgm|metrics)-exporter|^[0-9a-f]{12}$")
 _AMD_STEP = "Test the GPU. `amd-smi metric --ecc` and the kernel log tell what the exporter saw."
 _PART_NUMBER = re.compile(r"\d{3}-\w+(-\w+)*|0x\w+")
 
-# By whatever tells one card from another: its testimony, and its readings.
+# By whatever tells one card from another: its observation, and its readings.
 _Cards = dict[tuple[object, ...], tuple[Observation, list[Series]]]
 
 
@@ -55,7 +55,7 @@ def gpus_on_page(page: str) -> list[Gpu]:
 
 
 def read_series(series: Iterable[Series]) -> list[Observation]:
-    """A testimony for each card. MIG series carry their card's UUID, and so join it."""
+    """An observation for each card. MIG series carry their card's UUID, and so join it."""
     cards: _Cards = {}
     by_labels: dict[tuple[object, ...], list[Series]] = {}
     for one in series:
@@ -155,7 +155,7 @@ def _judge_nvidia(observation: Observation, readings: list[Series]) -> None:
     observation.is_conclusive = has_default_list or bool(telling & highest.keys())
     if not observation.is_conclusive:
         step = "Add DCGM_FI_DEV_XID_ERRORS and DCGM_FI_DEV_ROW_REMAP_FAILURE to the exporter's counters."
-        observation.findings.append(silence(DCGM, "it has no series that would show a fault", step))
+        observation.findings.append(silence(DCGM, "it has no XID, ECC or health metric", step))
 
 
 def _counted_xid(labels: Mapping[str, str]) -> HealthFinding:

@@ -47,7 +47,7 @@ def _refuse_damage(page: str) -> None:
         if (bare := _UNLABELLED.match(line)) and is_used(bare[1]):
             raise GpuwbError(f"line {number}: {bare[1][:80]} has lost its labels, and so names no GPU")
         if name and promised and is_used(promised[1]) and not is_used(name):
-            raise GpuwbError(f"line {number} is damaged: {name[:80]} stands where {promised[1][:80]} should")
+            raise GpuwbError(f"line {number} is damaged: found {name[:80]} where {promised[1][:80]} was expected")
 
 
 def _unfinished_family(page: str, series: list[Series]) -> str | None:

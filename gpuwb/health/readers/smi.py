@@ -117,7 +117,7 @@ def _parse(xml: str) -> Element:
 
 
 def _unopened(address: str, why: str) -> Observation:
-    # A container that has lost its access to a sound GPU gets the unknown error too.
+    # A container that has lost its access to a healthy GPU gets the unknown error too.
     state = State.UNHEALTHY if "lost" in why else State.WARNING
     step = REBOOT if state is State.UNHEALTHY else "Look for XID 79 in the kernel log."
     finding = HealthFinding(

@@ -68,7 +68,7 @@ class NodeHealth(Struct, frozen=True, kw_only=True):
     # Capacity less allocatable, in the resource's own units; 0 while a device plugin is restarting.
     withdrawn: int = 0
     # The sources that were silent, and why.
-    troubles: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
 
     @property
     def state(self) -> State:

@@ -35,23 +35,23 @@ def machine_name() -> str:
 def read_machine(device: Backend, patience_s: float = 8) -> NodeHealth:
     """There is always at least one row. A machine with no GPU, or a driver that stalls, is `unknown`."""
     node, source = machine_name(), "simulated driver" if device is Backend.SIM else "driver"
-    discovered = _sightings(device, patience_s)
-    troubles = [f"{source}: {discovered}"] if isinstance(discovered, str) else []
+    discovered = _discover(device, patience_s)
+    problems = [f"{source}: {discovered}"] if isinstance(discovered, str) else []
     observations = [] if isinstance(discovered, str) else [_observation(source, seen) for seen in discovered]
     if device is Backend.CUDA:
         try:
             observations += [said for said in _kernel_log().observations() if said.state.is_fault]
         except OSError as error:
-            troubles.append(f"kernel log: cannot read /dev/kmsg, so past XIDs are unseen: {error.strerror}")
+            problems.append(f"kernel log: cannot read /dev/kmsg, so past XIDs cannot be seen: {error.strerror}")
     if isinstance(discovered, str):
         observations.append(Observation(Gpu(), findings=[silence(source, discovered, "Look at the driver and dmesg.")]))
     for observation in observations:
         observation.node = node
     gpus = tuple(card.conclude(workload_known=card.is_conclusive) for card in merge(observations))
-    return NodeHealth(node=node, gpus=gpus, troubles=tuple(troubles))
+    return NodeHealth(node=node, gpus=gpus, problems=tuple(problems))
 
 
-def _sightings(device: Backend, patience_s: float) -> list[DiscoveredGpu] | str:
+def _discover(device: Backend, patience_s: float) -> list[DiscoveredGpu] | str:
     if device is Backend.CPU:
         return "a processor has no health source"
     if device is Backend.SIM:
@@ -68,7 +68,7 @@ def _sightings(device: Backend, patience_s: float) -> list[DiscoveredGpu] | str:
     except subprocess.TimeoutExpired:
         return stalled
     except msgspec.DecodeError:
-        return f"the process that asks it ended with status {probe.returncode}"
+        return f"the process that queries it ended with status {probe.returncode}"
     finally:
         _abandon(probe)
     return answer

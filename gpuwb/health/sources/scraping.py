@@ -107,4 +107,4 @@ def _cards(series: Iterable[Series]) -> list[Observation]:
         raise
     except Exception as error:  # One odd page must not blind a watcher to all the others.
         _log.debug("cannot read a node's series", exc_info=True)
-        raise GpuwbError(f"gpuwb cannot make sense of its series: {error!r}") from error
+        raise GpuwbError(f"gpuwb cannot parse its series: {error!r}") from error

@@ -1,4 +1,4 @@
-"""The sheet on which one action's evidence is marked: its measurements, and what was found wrong with them."""
+"""One action's measurements on one GPU, and what was found wrong with them."""
 
 import math
 from collections.abc import Sequence

@@ -20,14 +20,14 @@ _MESH_GPUS, _LINKS_TO_OTHER_HALF = 8, 2
 _MOST_GPUS_WITHOUT_A_SWITCH = 4
 
 
-def judge_nvlinks(measured: Measurements, like: Sequence[Measurements]) -> None:
+def judge_nvlinks(measured: Measurements, same_model: Sequence[Measurements]) -> None:
     state = worst_state(measured)
     if state is None or state.nvlinks_up is None:
         return
     up, down = state.nvlinks_up, ", ".join(map(str, state.nvlinks_down))
     name = "XGMI link" if measured.gpu.vendor == "amd" else "NVLink"
     which = f"{name} {down} is down" if len(state.nvlinks_down) == 1 else f"{name}s {down} are down"
-    if culprit := _other_end(measured, like):
+    if culprit := _other_end(measured, same_model):
         measured.show("nvlinks_up", up, note=f"its other links lead to {name_of(culprit.gpu.index, culprit.gpu.uuid)}")
     elif bounds := _bounds(measured, state):
         verdict, least = measured.measure(bounds, "nvlinks_up", up)
@@ -37,7 +37,7 @@ def judge_nvlinks(measured: Measurements, like: Sequence[Measurements]) -> None:
             measured.find(verdict, f"{which}: {count}" if up and down else count, step_for_links(measured) + ends)
     elif up:
         measured.show("nvlinks_up", up)
-        most = max((other.nvlinks_up or 0 for other in map(worst_state, like) if other), default=0)
+        most = max((other.nvlinks_up or 0 for other in map(worst_state, same_model) if other), default=0)
         if up < most and not is_on_baseboard(measured):
             measured.find(Verdict.WARN, f"{which}: {up} are up, and a same-model GPU has {most}", CHECK_BRIDGE)
 
@@ -63,12 +63,12 @@ def _may_lack_a_switch(measured: Measurements) -> bool:
     return is_small or measured.gpu.vendor == "amd" or "cube_mesh" in figures_of(measured.gpu.model)
 
 
-def _other_end(measured: Measurements, like: Sequence[Measurements]) -> Measurements | None:
+def _other_end(measured: Measurements, same_model: Sequence[Measurements]) -> Measurements | None:
     """With no switch a dead link is down at both ends. Gives the GPU whose dead links account for several others'."""
-    if not (_missing(measured) and like and _may_lack_a_switch(measured)):
+    if not (_missing(measured) and same_model and _may_lack_a_switch(measured)):
         return None
-    worst = max(like, key=_missing)
-    rest = [count for other in (measured, *like) if other is not worst and (count := _missing(other))]
+    worst = max(same_model, key=_missing)
+    rest = [count for other in (measured, *same_model) if other is not worst and (count := _missing(other))]
     return worst if len(rest) > 1 and sum(rest) == _missing(worst) else None
 
 

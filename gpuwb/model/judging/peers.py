@@ -43,7 +43,7 @@ def _judge_data(measured: Measurements, matrix: Sequence[tuple[_Pair, PeerCopy]]
     # An absent row could still show that the fault is at its end, unless two other ends have borne the blame out.
     undecided = sum(pair <= heard for pair in own) < min(len(own), 2)
     verdict = Verdict.ERROR if all_bad or undecided else Verdict.FAIL
-    measured.count("wrong_words", wrong, verdict, "every answer must be right")
+    measured.count("wrong_words", wrong, verdict, "every result must be correct")
     if not own:
         return
     found = f"{wrong} wrong words in copies with {_partners(measured, own)}"

@@ -24,7 +24,7 @@ _SPEEDS = {
     "host_to_device_rate": "copies from the host ran at",
 }
 _LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
-# A virtual machine, or memory on the far socket, costs a sound link much of its line rate.
+# A virtual machine, or memory on the far socket, costs a healthy link much of its line rate.
 _LINE_RATE_WARNS_BELOW = 0.3
 # Two shorter windows differ by chance.
 _LEAST_SECONDS_FOR_A_TREND = 10
@@ -45,7 +45,7 @@ _FROM_LINK = ("link_width", "link_generation")
 _UNREPORTED = "the driver did not report it"
 
 
-def judge_readings(measured: Measurements, like: Sequence[Measurements]) -> None:
+def judge_readings(measured: Measurements, same_model: Sequence[Measurements]) -> None:
     # A power cap, heat and a narrow link come first, because they explain the slowness that follows from them.
     _judge_power_limit(measured)
     _judge_heat(measured)
@@ -54,7 +54,7 @@ def judge_readings(measured: Measurements, like: Sequence[Measurements]) -> None
     for rate in measured.action.rates:
         _judge_speed(measured, rate)
     if not measured.action.pulse_s:
-        _judge_against_like(measured, like)
+        _judge_against_same_model(measured, same_model)
         _judge_trend(measured)
     if measured.action.measures(Measures.MEMORY_COVERAGE):
         _judge_coverage(measured)
@@ -92,9 +92,9 @@ def _judge_speed(measured: Measurements, name: str) -> None:
         measured.hold(name, rate, what, step, otherwise=otherwise, note=_why_no_limit(measured))
 
 
-def _judge_against_like(measured: Measurements, like: Sequence[Measurements]) -> None:
+def _judge_against_same_model(measured: Measurements, same_model: Sequence[Measurements]) -> None:
     """The fastest is the yardstick, since most of a node can be slow. A link's rate also depends on its place."""
-    comparable, shares = [other for other in like if _is_comparable(measured, other)], []
+    comparable, shares = [other for other in same_model if _is_comparable(measured, other)], []
     is_link = measured.action.measures(Measures.PCIE_LINK)
     for name in measured.action.rates:
         rates = [rate for other in comparable if (rate := other.value(name))]

@@ -14,25 +14,27 @@ from gpuwb.model.judging.votes import Ballot, Poll, finding_of
 from gpuwb.model.recipes.actions import Action, Measures
 from gpuwb.model.recipes.limits import SiteLimit, figures_of, is_slice
 from gpuwb.model.recipes.recipe import Recipe, recipe_from_data
-from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, Trouble, Votes
+from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Record, StopReason, Votes
 from gpuwb.model.results.verdicts import Verdict, worst
 
-_NO_EVIDENCE = Evidence(trouble=Trouble.SET_UP, detail="it left no evidence")
+_NO_EVIDENCE = Evidence(stop_reason=StopReason.SET_UP, detail="it reported no measurements")
 _OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try another driver or image, and report it."
-_TROUBLES = {
-    Trouble.UNSUPPORTED: Diagnosis(Verdict.NOT_APPLICABLE, "{}"),
-    Trouble.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY),
-    Trouble.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", REPLACE, Cause.OTHER),
-    Trouble.UNCORRECTABLE_ERROR: Diagnosis(Verdict.FAIL, "the GPU reported {}", REPLACE, Cause.UNCORRECTABLE_ERROR),
-    Trouble.CRASH: Diagnosis(
+_PROBLEMS = {
+    StopReason.UNSUPPORTED: Diagnosis(Verdict.NOT_APPLICABLE, "{}"),
+    StopReason.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY),
+    StopReason.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", REPLACE, Cause.OTHER),
+    StopReason.UNCORRECTABLE_ERROR: Diagnosis(Verdict.FAIL, "the GPU reported {}", REPLACE, Cause.UNCORRECTABLE_ERROR),
+    StopReason.CRASH: Diagnosis(
         Verdict.ERROR,
-        "the worker {}, with no word from the GPU",
+        "the test process {}, and the GPU reported no error",
         "Look for an out-of-memory kill or an XID in the kernel log, and test again.",
     ),
-    Trouble.HANG: Diagnosis(
+    StopReason.HANG: Diagnosis(
         Verdict.TIMEOUT, "did not finish: {}", "Look for an XID in the kernel log. Reset the GPU and test again."
     ),
-    Trouble.INTERRUPTED: Diagnosis(Verdict.INTERRUPTED, "the run was stopped before this finished", "Test again."),
+    StopReason.INTERRUPTED: Diagnosis(
+        Verdict.INTERRUPTED, "the run was stopped before this action finished", "Test again."
+    ),
 }
 
 
@@ -43,22 +45,24 @@ def judge_step(
     all_measured = [Measurements(action, gpu, result.evidence or _NO_EVIDENCE, site_limits) for gpu, result in results]
     judged, ballots = [], [Ballot(measured, measured.gpu, measured.evidence) for measured in all_measured]
     for measured, (_, result), votes in zip(all_measured, results, Poll(ballots).count(ballots), strict=True):
-        like = [other for other in all_measured if other is not measured and other.gpu.model == measured.gpu.model]
+        same_model = [
+            other for other in all_measured if other is not measured and other.gpu.model == measured.gpu.model
+        ]
         evidence = measured.evidence
         judge_counters(measured, result.seconds)
-        judge_nvlinks(measured, like)
+        judge_nvlinks(measured, same_model)
         # What the action measured is shown first, and the counters after it.
         counters, measured.measurements = measured.measurements, []
-        is_complete = evidence.rounds and not evidence.trouble
-        # A wrong answer stands, whatever else is missing.
+        is_complete = evidence.rounds and not evidence.stop_reason
+        # A wrong answer fails, whatever else is missing.
         if evidence.wrong or (is_complete and not action.measures(Measures.PEER_COPIES)):
-            _judge_answers(measured, like, votes)
+            _judge_answers(measured, same_model, votes)
         elif is_complete:
             judge_peers(measured, all_measured)
         if is_complete:
-            judge_readings(measured, like)
-        elif evidence.trouble:
-            _judge_trouble(measured, evidence.trouble, like)
+            judge_readings(measured, same_model)
+        elif evidence.stop_reason:
+            _judge_stop_reason(measured, evidence.stop_reason, same_model)
         else:
             measured.find(Verdict.ERROR, "no round finished", RETRY)
         measured.measurements += counters
@@ -77,7 +81,7 @@ def conclude(gpu: Gpu, results: Sequence[ActionResult]) -> GpuResult:
     if not deciding:
         reason = "; ".join(["no action applies to this GPU", *(result.reason for result in results[:1])])
         return GpuResult(gpu=gpu, verdict=verdict, reason=reason, next_step="Use another recipe.", actions=actions)
-    # A cause that stands until an administrator's release must not hide behind one that a later pass clears.
+    # A cause that stays open until an administrator's release must not hide behind one that a later pass clears.
     first = min(deciding, key=lambda result: _weight(result.cause))
     return GpuResult(
         gpu=gpu, verdict=verdict, reason=first.reason, next_step=first.next_step, cause=first.cause, actions=actions
@@ -128,17 +132,19 @@ def judge_again(record: Record, recipe: Recipe | None = None) -> Record:
     )
 
 
-def _judge_trouble(measured: Measurements, trouble: Trouble, like: Sequence[Measurements]) -> None:
-    verdict, sentence, next_step, cause = _TROUBLES[trouble]
+def _judge_stop_reason(measured: Measurements, stop_reason: StopReason, same_model: Sequence[Measurements]) -> None:
+    verdict, sentence, next_step, cause = _PROBLEMS[stop_reason]
     detail = measured.evidence.detail
-    if trouble is Trouble.UNSUPPORTED:
+    if stop_reason is StopReason.UNSUPPORTED:
         # A warning counts as success, which a GPU must not get for an action that it did not run.
         measured.findings = [finding for finding in measured.findings if not finding.verdict.is_success]
         if measured.action.measures(Measures.POWER_DRAW) and _lacks_its_power_limit(measured.gpu):
             measured.find(Verdict.ERROR, "its power limit could not be read", RETRY)
-    troubles_of_like = {(other.evidence.trouble, other.evidence.detail) for other in like}
-    if trouble is Trouble.DEVICE_FAULT and troubles_of_like == {(trouble, detail)}:
-        measured.find(Verdict.ERROR, f"all {len(like) + 1} same-model GPUs had the same fault: {detail}", _OUR_ERROR)
+    faults_of_others = {(other.evidence.stop_reason, other.evidence.detail) for other in same_model}
+    if stop_reason is StopReason.DEVICE_FAULT and faults_of_others == {(stop_reason, detail)}:
+        measured.find(
+            Verdict.ERROR, f"all {len(same_model) + 1} same-model GPUs had the same fault: {detail}", _OUR_ERROR
+        )
     elif verdict is Verdict.FAIL and measured.action.measures(Measures.PEER_COPIES):
         # Only this GPU's own counters can show that the fault was at its end.
         measured.find(Verdict.ERROR, f"this GPU or one of its peers faulted: {detail}", "Run `mem` on each of them.")
@@ -151,20 +157,22 @@ def _lacks_its_power_limit(gpu: Gpu) -> bool:
     return gpu.power_limit_w is None and gpu.vendor == "nvidia" and not is_slice(gpu) and bool(figures_of(gpu.model))
 
 
-def _judge_answers(measured: Measurements, like: Sequence[Measurements], votes: Votes) -> None:
+def _judge_answers(measured: Measurements, same_model: Sequence[Measurements], votes: Votes) -> None:
     evidence, noun = measured.evidence, _what_is_checked(measured)
     # A GPU that crashed, or is lost, gave no answer to compare.
-    like = [other for other in like if other.evidence.rounds or other.evidence.wrong]
+    same_model = [other for other in same_model if other.evidence.rounds or other.evidence.wrong]
     is_on_all = (
-        like and evidence.wrong_digest and all(other.evidence.wrong_digest == evidence.wrong_digest for other in like)
+        same_model
+        and evidence.wrong_digest
+        and all(other.evidence.wrong_digest == evidence.wrong_digest for other in same_model)
     )
     # Only a same-model GPU that gives the right answer can clear the compiler of what every SM gets wrong alike.
-    is_on_every_sm = "wrong_on_every_sm" in evidence.values and all(other.evidence.wrong for other in like)
+    is_on_every_sm = "wrong_on_every_sm" in evidence.values and all(other.evidence.wrong for other in same_model)
     verdict = Verdict.ERROR if is_on_all or is_on_every_sm else Verdict.FAIL
-    measured.count(f"wrong_{noun}s", evidence.wrong, verdict, "every answer must be right")
+    measured.count(f"wrong_{noun}s", evidence.wrong, verdict, "every result must be correct")
     measured.show("checked_products" if noun == "product" else "checked_rounds", evidence.rounds)
     if not evidence.wrong:
-        _judge_digest(measured, like, votes)
+        _judge_digest(measured, same_model, votes)
         return
     found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
     if verdict is Verdict.FAIL:
@@ -172,7 +180,7 @@ def _judge_answers(measured: Measurements, like: Sequence[Measurements], votes: 
     else:
         measured.find(
             verdict,
-            f"all {len(like) + 1} same-model GPUs gave the identical {found}" if is_on_all else found,
+            f"all {len(same_model) + 1} same-model GPUs gave the identical {found}" if is_on_all else found,
             _OUR_ERROR,
         )
 
@@ -190,9 +198,9 @@ def _what_is_voted_on(action: Action) -> str:
     return "special functions' results" if action.measures(Measures.UNIT_RESULTS) else "random products"
 
 
-def _judge_digest(measured: Measurements, like: Sequence[Measurements], votes: Votes) -> None:
+def _judge_digest(measured: Measurements, same_model: Sequence[Measurements], votes: Votes) -> None:
     own, results = measured.evidence, _what_is_voted_on(measured.action)
-    if not own.digest and any(other.evidence.digest for other in like):
+    if not own.digest and any(other.evidence.digest for other in same_model):
         measured.find(Verdict.ERROR, f"its {results} left no digest to compare with same-model GPUs'", RETRY)
     elif finding := finding_of(own.votes or votes, results):
         measured.find(*finding)

@@ -42,7 +42,7 @@ class Poll:
         return all(len(voters) == 1 for voters in groups) and len(groups[0][ballot.evidence.digest]) > 1
 
     def count(self, ballots: Sequence[Ballot]) -> list[Votes]:
-        """For each ballot, the votes on its digest that stands worst. A GPU that fails casts no doubt on another."""
+        """For each ballot, the votes on its least supported digest. A GPU that fails casts no doubt on another."""
         counted = [(ballot, self._count(ballot, set())) for ballot in ballots]
         failed = {ballot.voter for ballot, votes in counted if verdict_of(votes) is Verdict.FAIL}
         return [
@@ -81,7 +81,7 @@ def short_key(gpu: Gpu, evidence: Evidence) -> str:
 
 
 def has_vote(evidence: Evidence) -> bool:
-    return bool(evidence.digest and not evidence.wrong and not evidence.trouble)
+    return bool(evidence.digest and not evidence.wrong and not evidence.stop_reason)
 
 
 def verdict_of(votes: Votes) -> Verdict:

@@ -93,13 +93,13 @@ def decode_incidents(text: str | bytes) -> tuple[Incidents, str | None]:
 
 
 def advance(
-    incidents: Incidents, sick: Mapping[str, Symptom], well: Iterable[str], now: datetime, cooldown: timedelta
+    incidents: Incidents, unhealthy: Mapping[str, Symptom], well: Iterable[str], now: datetime, cooldown: timedelta
 ) -> Incidents:
-    """After one poll. A GPU that is neither sick nor well is unknown, which changes nothing."""
+    """After one poll. A GPU that is neither unhealthy nor healthy is unknown, which changes nothing."""
     after = _still_needed(incidents, now, cooldown)
-    for slot, symptom in sick.items():
+    for slot, symptom in unhealthy.items():
         after[slot] = _showing(after[slot], symptom, now) if slot in after else Incident(symptom=symptom, since=now)
-    for slot in set(well) & after.keys() - sick.keys():
+    for slot in set(well) & after.keys() - unhealthy.keys():
         if after[slot].tested or not after[slot].symptom.outlasts:
             after[slot] = replace(after[slot], closed=True)
     return _still_needed(after, now, cooldown)

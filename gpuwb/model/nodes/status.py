@@ -1,4 +1,4 @@
-"""What is remembered of a node between tests: its cards, their open failures, and the marks that gpuwb has set."""
+"""What is remembered of a node between tests: its cards, their open failures, and the labels that gpuwb has set."""
 
 from datetime import datetime
 from typing import Annotated
@@ -76,7 +76,7 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def released(self, up_to: datetime) -> "NodeTestStatus":
-        """With no open failure. A card that has not passed since is untested again, not sound."""
+        """With no open failure. A card that has not passed since is untested again, not healthy."""
         cards = {uuid: card for uuid, card in self.cards.items() if not card.failed}
         findings = tuple(item for item in self.findings if not item.verdict.is_failure)
         return replace(self, cards=cards, findings=findings, released_at=up_to)

@@ -45,7 +45,7 @@ UNITS = {
 # In percent of a model's peak. They are coarse on purpose: a power-capped T4 sustains only about a third of its peak.
 _GEMM_WARNS_BELOW, _GEMM_FAILS_BELOW = 25, 15
 _COPY_WARNS_BELOW, _COPY_FAILS_BELOW = 55, 25
-# DCGM's floor is three quarters of what a sound card gives, so this is a third of that.
+# DCGM's floor is three quarters of what a healthy card gives, so this is a third of that.
 _COPY_FAILS_BELOW_DCGM = 45
 _POWER_LIMIT_WARNS_BELOW = 90
 _16_BIT = (Precision.FP16, Precision.BF16)
@@ -231,7 +231,7 @@ def _floor(peak: tuple[float, Provenance], warn_percent: float | None, fail_perc
 
 
 def _scaled(floor: Bounds, share: float) -> Bounds:
-    """Speed falls more slowly than power, so a sound GPU under a cap stays above this."""
+    """Speed falls more slowly than power, so a healthy GPU under a cap stays above this."""
     warn, fail = (bound and round(bound * share, 3) for bound in (floor.warn_below, floor.fail_below))
     return Bounds(
         warn_below=warn, fail_below=fail, source=f"{floor.source}; times {share:.2f} for the declared power cap"

@@ -1,4 +1,4 @@
-"""An order: all that a runner needs to know for one run. It travels in the Job, recipe and all."""
+"""All that a runner needs to know for one run. It travels in the Job, recipe and all."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -33,7 +33,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         versions: dict[str, str] | None = None,
         warnings: tuple[str, ...] = (),
     ) -> Record:
-        """This order's record, finished now."""
+        """This run's record, finished now."""
         now = datetime.now(UTC)
         return Record(
             run=self.run,
@@ -58,7 +58,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         reason: str,
         next_step: str = "",
         *,
-        origin: Origin = Origin.STAND_IN,
+        origin: Origin = Origin.PLACEHOLDER,
         has_looked: bool = False,
     ) -> Record:
         """The record of a run that reached no GPU."""

@@ -9,7 +9,7 @@ class Checkup(NamedTuple):
     # With `fail` no test can run. With `warn` something is left out. `unknown` is what could not be checked.
     state: Literal["ok", "warn", "fail", "unknown"]
     finding: str
-    # The command that mends it.
+    # The command that fixes it.
     fix: str | None = None
 
 

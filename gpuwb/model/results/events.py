@@ -138,7 +138,7 @@ def _decode(event: TestEvent) -> tuple[list[_Iteration], str | None]:
 
 
 def _iterations(message: str) -> list[_Iteration]:
-    # msgspec is quick, but passes over a key that is respelt or given twice. Then the text does not come back.
+    # msgspec is quick, but ignores a key that is respelt or given twice. Then the text does not come back.
     with contextlib.suppress(msgspec.DecodeError, RecursionError):
         iterations = _ITERATIONS.decode(message)
         if msgspec.json.encode(iterations).decode() == message:

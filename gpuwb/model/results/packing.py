@@ -105,12 +105,12 @@ def blaming_damage() -> Iterator[None]:
 
 def check_time(time: datetime) -> None:
     if time.tzinfo is None or not _EARLIEST < time < _LATEST:
-        raise UnreadableRecordError(f"it is dated {time.isoformat()}, which cannot be")
+        raise UnreadableRecordError(f"its date {time.isoformat()} is out of range")
 
 
 def check_index(*numbers: int | None) -> None:
     if any(number is not None and not 0 <= number < _LARGEST_INDEX for number in numbers):
-        raise UnreadableRecordError("it gives a GPU or an iteration a number that cannot be")
+        raise UnreadableRecordError("it gives a GPU or an iteration a number that is out of range")
 
 
 def _compress(text: bytes) -> bytes:

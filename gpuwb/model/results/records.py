@@ -8,7 +8,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwb.model.results.cases import Backend, Case, Trigger
 from gpuwb.model.results.verdicts import Verdict, worst
@@ -36,7 +36,7 @@ class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 
 
 class Cause(StrEnum):
-    """The kind of finding behind a `fail`, which decides how long that failure stands."""
+    """The kind of finding behind a `fail`, which decides how long that failure stays open."""
 
     WRONG_ANSWER = "wrong_answer"
     UNCORRECTABLE_ERROR = "uncorrectable_error"
@@ -126,7 +126,7 @@ class PeerCopy(Struct, frozen=True, kw_only=True, gc=False):
     wrong_words: int
 
 
-class Trouble(StrEnum):
+class StopReason(StrEnum):
     """Why an action did not run to its end."""
 
     UNSUPPORTED = "unsupported"
@@ -139,7 +139,7 @@ class Trouble(StrEnum):
 
 
 class Votes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """How one GPU's digest stands among its witnesses."""
+    """How many other GPUs and runs agree with one GPU's digest."""
 
     # Other GPUs that gave the same digest.
     agree: int = 0
@@ -154,7 +154,7 @@ class Votes(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
 class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What an action saw, before any limit is applied: all that is needed to judge it again."""
 
-    trouble: Trouble | None = None
+    stop_reason: StopReason | None = field(default=None, name="trouble")
     detail: str = ""
     # Rounds whose answers were checked, and how many products or words were wrong in them.
     rounds: int = 0
@@ -212,7 +212,7 @@ class Origin(StrEnum):
     """Who wrote a record, least trusted first. A later kind supersedes an earlier one of the same run."""
 
     # A client, for a run whose runner never reported.
-    STAND_IN = "stand_in"
+    PLACEHOLDER = "stand_in"
     # The runner, part-way: what it had found if it is never heard from again.
     CHECKPOINT = "checkpoint"
     RUNNER = "runner"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuwb.model.results.records import Counters, Sample
 
-# A power cap is what a sound GPU does under full load, so it is not among these.
+# A power cap is what a healthy GPU does under full load, so it is not among these.
 HARMFUL_SLOWDOWNS = frozenset({"thermal", "hardware_thermal", "hardware_slowdown", "power_brake"})
 
 

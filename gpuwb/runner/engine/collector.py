@@ -1,4 +1,4 @@
-"""The results of a run so far. Lanes add to it from their threads, and it judges each step as its results come."""
+"""The results of a run so far. Executors add to it from their threads, and it judges each step as its results come."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from gpuwb.model.judging.steps import conclude, judge_step
 from gpuwb.model.recipes.actions import Action
 from gpuwb.model.recipes.recipe import Recipe
 from gpuwb.model.results.cases import Case
-from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Sample, Trouble
+from gpuwb.model.results.records import ActionResult, Cause, Evidence, Gpu, GpuResult, Sample, StopReason
 from gpuwb.model.results.verdicts import Verdict
 
 # A failure of these kinds turns into our error when every same-model GPU goes on to meet the same.
@@ -90,7 +90,7 @@ class ResultCollector:
             }
 
     def rows(self) -> list[GpuResult]:
-        """As they stand now: a GPU that has not finished, and has had no trouble, is `interrupted`."""
+        """As they stand now: a GPU that has not finished, and has had no error, is `interrupted`."""
         with self._lock:
             return [conclude(gpu, self._results_of(place)) for place, gpu in self._gpus.items()]
 
@@ -116,7 +116,7 @@ class ResultCollector:
                 action=action.name,
                 iteration=iteration + 1,
                 verdict=Verdict.INTERRUPTED,
-                evidence=Evidence(trouble=Trouble.INTERRUPTED),
+                evidence=Evidence(stop_reason=StopReason.INTERRUPTED),
             )
             results += judge_step(action, [(self._gpus[place], pending)], ())
         return results

@@ -1,4 +1,4 @@
-"""Finding the GPUs. The drivers are asked in a child process, because a sick one can stall any query."""
+"""Finding the GPUs. The drivers are asked in a child process, because a faulty one can stall any query."""
 
 import importlib.util
 import threading

@@ -1,4 +1,4 @@
-"""One GPU's way through a run: its worker, its deadline and its iterations. Each lane is a thread."""
+"""One GPU's way through a run: its worker, its deadline and its iterations. Each executor is a thread."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from gpuwb.model.recipes.limits import figures_of, is_slice
 from gpuwb.model.recipes.recipe import Recipe
 from gpuwb.model.results.cases import Backend, Case
 from gpuwb.model.results.progress import Progress
-from gpuwb.model.results.records import Counters, Evidence, Gpu, Sample, Trouble
+from gpuwb.model.results.records import Counters, Evidence, Gpu, Sample, StopReason
 from gpuwb.model.results.telemetry import summarise
 from gpuwb.runner.engine.barrier import Barrier
 from gpuwb.runner.engine.child import Child, Death, Silence
@@ -32,7 +32,7 @@ _LEAST_TURN_S = 1.0
 
 @dataclass(frozen=True)
 class RunContext:
-    """What the lanes of a run share."""
+    """What the executors of a run share."""
 
     device: Backend
     case: Case
@@ -99,8 +99,8 @@ class GpuExecutor:
         if scheduling is Scheduling.TOGETHER:
             return self._perform(action, seconds)
         if self._place not in present:
-            detail = "it fell silent for so long that the other GPUs went on without it"
-            return self._record(action, Evidence(trouble=Trouble.SET_UP, detail=detail))
+            detail = "it stopped responding, and the other GPUs went on without it"
+            return self._record(action, Evidence(stop_reason=StopReason.SET_UP, detail=detail))
         peers = self._peers_among(present) if uses_peers else ()
         for turn in present:
             if turn == self._place:
@@ -145,13 +145,13 @@ class GpuExecutor:
         except (Silence, Death, OSError, msgspec.DecodeError) as error:
             took = round(time.monotonic() - began, 2)
             evidence = self._post_mortem(error, before)
-        if evidence.trouble in (None, Trouble.UNSUPPORTED):
+        if evidence.stop_reason in (None, StopReason.UNSUPPORTED):
             self._workers_lost = 0
         else:
             # The context may be poisoned, so the next action gets a new process.
             self._dismiss_worker()
             self._workers_lost += 1
-            if evidence.after is None and evidence.trouble is not Trouble.INTERRUPTED:
+            if evidence.after is None and evidence.stop_reason is not StopReason.INTERRUPTED:
                 evidence = replace(evidence, after=self._counters_from_outside())
         if any(end and end.nvlinks_up is not None for end in (evidence.before, evidence.after)):
             evidence = replace(evidence, node_gpus=self._track.node_gpus)
@@ -164,23 +164,28 @@ class GpuExecutor:
         verdict = collector.add(self._place, self._iteration, action, evidence, seconds, tuple(samples or ()))
         progress = Progress(gpu=self._gpu, iteration=self._iteration, action=action.name, verdict=verdict)
         self._track.report(replace(progress, telemetry=samples[-1]) if samples else progress)
-        ended = evidence.trouble in (Trouble.HANG, Trouble.INTERRUPTED) or self._workers_lost >= _MOST_WORKERS_LOST
+        ended = (
+            evidence.stop_reason in (StopReason.HANG, StopReason.INTERRUPTED)
+            or self._workers_lost >= _MOST_WORKERS_LOST
+        )
         return not ended and collector.is_usable(self._place)
 
     def _post_mortem(self, error: Exception, before: Counters | None) -> Evidence:
         died = self._dismiss_worker()
         if self._track.stop.is_set():
-            return Evidence(trouble=Trouble.INTERRUPTED, before=before)
+            return Evidence(stop_reason=StopReason.INTERRUPTED, before=before)
         if not isinstance(error, Silence | Death):
-            return Evidence(trouble=Trouble.SET_UP, detail=f"its worker could not be started: {error}")
+            return Evidence(stop_reason=StopReason.SET_UP, detail=f"its worker could not be started: {error}")
         if not died:
             self._track.collector.give_up_on(self._place)
         if isinstance(error, Death):
-            trouble, detail = Trouble.CRASH, str(error)
+            stop_reason, detail = StopReason.CRASH, str(error)
         else:
-            trouble = Trouble.HANG
-            detail = f"the iteration's {self._timeout_s} s ran out{'' if died else ', and its worker would not die'}"
-        return Evidence(trouble=trouble, detail=detail, before=before)
+            stop_reason = StopReason.HANG
+            detail = (
+                f"the iteration's {self._timeout_s} s ran out{'' if died else ', and its process could not be killed'}"
+            )
+        return Evidence(stop_reason=stop_reason, detail=detail, before=before)
 
     def _counters_from_outside(self) -> Counters | None:
         """The driver may know why a worker fell silent, or could not start."""

@@ -1,4 +1,4 @@
-"""One run on one machine: a lane for each GPU, all at once, ending in a record."""
+"""One run on one machine: an executor for each GPU, all at once, ending in a record."""
 
 import platform
 import queue
@@ -25,7 +25,7 @@ from gpuwb.runner.engine.executor import GpuExecutor, RunContext
 
 _POLL_S = 0.05
 # How long the other GPUs wait for a silent one. A worker's start and an action's set-up are silent too.
-_MEETING_PATIENCE_S = 60
+_BARRIER_PATIENCE_S = 60
 # How long a checkpoint waits for same-model GPUs to give the same wrong answer. Only their start differs.
 _CHECKPOINT_PATIENCE_S = 15
 
@@ -35,50 +35,55 @@ def list_gpus(device: Backend) -> list[Gpu]:
     return [found_gpu.gpu for found_gpu in discover_gpus(device)]
 
 
-def preflight(order: RunSpec) -> GpuSelection:
-    """Which GPUs the order would test. Raises UsageError when it can test none."""
-    return _roster(order, _testable(order.device))
+def preflight(spec: RunSpec) -> GpuSelection:
+    """Which GPUs the run would test. Raises UsageError when it can test none."""
+    return _select(spec, _testable(spec.device))
 
 
 def run_test(
-    order: RunSpec,
+    spec: RunSpec,
     *,
     stop: threading.Event | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_checkpoint: Callable[[Record], None] | None = None,
 ) -> Record:
-    """Tests the machine. Its trouble is a result: only an order that names no existing GPU raises UsageError.
+    """Tests the machine. An error on it is a result: only a spec that names no existing GPU raises UsageError.
 
     A checkpoint comes whenever the GPUs that have failed change, so a later one replaces an earlier one.
     The callbacks run on the calling thread, so a slow one delays no watchdog.
     """
     started, stop = datetime.now(UTC), stop or threading.Event()
-    recipe = recipe_from_data(order.recipe)
+    recipe = recipe_from_data(spec.recipe)
     try:
-        discovered = _testable(order.device, stop)
+        discovered = _testable(spec.device, stop)
     except NoGpuError as error:
         if stop.is_set():
-            return order.untested(Verdict.INTERRUPTED, "the run was stopped", "Test again.", origin=Origin.RUNNER)
+            return spec.untested(Verdict.INTERRUPTED, "the run was stopped", "Test again.", origin=Origin.RUNNER)
         remedy = error.remedy or "Check the driver, the container runtime and the device plugin on this node."
-        return order.untested(Verdict.ERROR, error.cause, remedy, origin=Origin.RUNNER)
-    roster = _roster(order, discovered)
+        return spec.untested(Verdict.ERROR, error.cause, remedy, origin=Origin.RUNNER)
+    selection = _select(spec, discovered)
 
-    lost = {place for place in roster.reachable if discovered[place].counters.lost}
-    barred = {place for place in roster.reachable if discovered[place].in_use or discovered[place].unreachable} - lost
-    untested = [*roster.unreachable, *(_barred_row(roster.reachable[place], discovered[place]) for place in barred)]
-    judged = {place: gpu for place, gpu in roster.reachable.items() if place not in barred}
-    collector = ResultCollector(recipe, order.case, judged, has_failed=any(row.verdict.is_failure for row in untested))
+    lost = {place for place in selection.reachable if discovered[place].counters.lost}
+    barred = {
+        place for place in selection.reachable if discovered[place].in_use or discovered[place].unreachable
+    } - lost
+    untested = [
+        *selection.unreachable,
+        *(_barred_row(selection.reachable[place], discovered[place]) for place in barred),
+    ]
+    judged = {place: gpu for place, gpu in selection.reachable.items() if place not in barred}
+    collector = ResultCollector(recipe, spec.case, judged, has_failed=any(row.verdict.is_failure for row in untested))
     for place in lost:
         collector.add(place, 1, recipe.actions[0], Evidence(after=discovered[place].counters))
 
     def record(rows: Sequence[GpuResult], origin: Origin) -> Record:
         versions = {"gpuwb": _own_version(), "python": platform.python_version(), **collector.versions}
-        gpus = with_early_stops((*rows, *untested), order.case.iterations)
-        return order.record(gpus, origin=origin, started=started, versions=versions, warnings=roster.warnings)
+        gpus = with_early_stops((*rows, *untested), spec.case.iterations)
+        return spec.record(gpus, origin=origin, started=started, versions=versions, warnings=selection.warnings)
 
     failures_told: set[int] = set()
     # Only a real library can be wrong on every GPU alike.
-    patience_s = _CHECKPOINT_PATIENCE_S if order.device is Backend.CUDA else 0
+    patience_s = _CHECKPOINT_PATIENCE_S if spec.device is Backend.CUDA else 0
 
     def tell(progress: Progress | None) -> None:
         nonlocal failures_told
@@ -93,13 +98,13 @@ def run_test(
     gpus = {place: gpu for place, gpu in judged.items() if place not in lost}
     news: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
     halt = threading.Event()
-    timeout_s = order.case.timeout_s or recipe.default_timeout_s(order.device)
-    barrier = Barrier(gpus, min(_MEETING_PATIENCE_S, timeout_s / 2), halt)
-    on_bus = count_alike(discovered[0].gpu.pci or "") if order.device is Backend.CUDA else 0
-    node_gpus = max(len(discovered), order.inventory.count or 0, on_bus)
+    timeout_s = spec.case.timeout_s or recipe.default_timeout_s(spec.device)
+    barrier = Barrier(gpus, min(_BARRIER_PATIENCE_S, timeout_s / 2), halt)
+    on_bus = count_alike(discovered[0].gpu.pci or "") if spec.device is Backend.CUDA else 0
+    node_gpus = max(len(discovered), spec.inventory.count or 0, on_bus)
     track = RunContext(
-        order.device,
-        order.case,
+        spec.device,
+        spec.case,
         recipe,
         gpus,
         collector,
@@ -107,7 +112,7 @@ def run_test(
         halt,
         news.put,
         node_gpus,
-        order.campaign or order.run,
+        spec.campaign or spec.run,
     )
     _drive(track, news, stop, tell)
     return record(collector.rows(), Origin.RUNNER)
@@ -119,14 +124,14 @@ def _drive(
     stop: threading.Event,
     tell: Callable[[Progress | None], None],
 ) -> None:
-    """Runs the lanes to their end, and relays their news. No worker outlives it, whatever a callback raises."""
+    """Runs the executors to their end, and relays their news. No worker outlives it, whatever a callback raises."""
     with ThreadPoolExecutor(max(len(track.gpus), 1), "gpuwb-lane") as pool:
         try:
-            lanes = [] if stop.is_set() else [pool.submit(GpuExecutor(track, place).run) for place in track.gpus]
-            for lane in lanes:
-                lane.add_done_callback(lambda _: news.put(None))
+            executors = [] if stop.is_set() else [pool.submit(GpuExecutor(track, place).run) for place in track.gpus]
+            for executor in executors:
+                executor.add_done_callback(lambda _: news.put(None))
             tell(None)
-            while not (all(lane.done() for lane in lanes) and news.empty()):
+            while not (all(executor.done() for executor in executors) and news.empty()):
                 if stop.is_set():
                     track.stop.set()
                 try:
@@ -134,8 +139,8 @@ def _drive(
                 except queue.Empty:
                     progress = None
                 tell(progress)
-            for lane in lanes:
-                lane.result()
+            for executor in executors:
+                executor.result()
         finally:
             track.stop.set()
 
@@ -147,8 +152,8 @@ def _testable(device: Backend, stop: threading.Event | None = None) -> list[Disc
     return discovered
 
 
-def _roster(order: RunSpec, discovered: Sequence[DiscoveredGpu]) -> GpuSelection:
-    return select_gpus([found_gpu.gpu for found_gpu in discovered], order.inventory, order.case.device_ids)
+def _select(spec: RunSpec, discovered: Sequence[DiscoveredGpu]) -> GpuSelection:
+    return select_gpus([found_gpu.gpu for found_gpu in discovered], spec.inventory, spec.case.device_ids)
 
 
 def _barred_row(gpu: Gpu, found_gpu: DiscoveredGpu) -> GpuResult:

@@ -12,7 +12,7 @@ from gpuwb.devices.protocol import Device, DeviceError
 from gpuwb.devices.sensors import AbsentSensors, Sensors
 from gpuwb.model.recipes.actions import Measures
 from gpuwb.model.results.cases import Backend
-from gpuwb.model.results.records import Evidence, Trouble
+from gpuwb.model.results.records import Evidence, StopReason
 from gpuwb.runner.engine.lifeline import die_with_parent, private_stdout
 from gpuwb.runner.engine.messages import Finished, Reply, Request, Started, WorkerSpec
 from gpuwb.runner.engine.monitor import Monitor
@@ -33,13 +33,13 @@ def main() -> None:
     try:
         device, open_sensors = _open(spec)
     except DeviceError as error:
-        send(Finished(Evidence(trouble=error.trouble, detail=str(error))))
+        send(Finished(Evidence(stop_reason=error.stop_reason, detail=str(error))))
         return
     monitor = Monitor(open_sensors, device.now, send, spec.patience_s, may_stall=spec.device is Backend.CUDA)
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=Request)
         if request.action.measures(Measures.POWER_DRAW) and spec.gpu.power_limit_w is None:
-            send(Finished(Evidence(trouble=Trouble.UNSUPPORTED, detail="this device reports no power limit")))
+            send(Finished(Evidence(stop_reason=StopReason.UNSUPPORTED, detail="this device reports no power limit")))
             continue
         before = monitor.counters()
         send(Started(before, device.versions))

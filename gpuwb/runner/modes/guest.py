@@ -30,12 +30,12 @@ class Guest:
         self._cluster = Cluster(Api(pod_credentials(), patience_s=0), namespace) if is_known else None
 
     @contextlib.contextmanager
-    def labelling(self, order: RunSpec) -> Iterator[None]:
+    def labelling(self, spec: RunSpec) -> Iterator[None]:
         """The node has the running label for the length of the block."""
         with contextlib.ExitStack() as undoing:
             if self._cluster and os.environ.get("NODE_NAME"):
                 with self._if_allowed("label the node"):
-                    self._label(self._cluster.api, order, undoing)
+                    self._label(self._cluster.api, spec, undoing)
             yield
 
     def announce(self, record: Record, config_error: str | None = None) -> None:
@@ -44,28 +44,28 @@ class Guest:
                 dialect = _dialect([result.gpu for result in record.gpus])
                 announce(self._cluster, record, dialect, self._pod, config_error)
 
-    def _label(self, api: Api, order: RunSpec, undoing: contextlib.ExitStack) -> None:
+    def _label(self, api: Api, spec: RunSpec, undoing: contextlib.ExitStack) -> None:
         try:
-            gpus = list(preflight(order).reachable.values())
+            gpus = list(preflight(spec).reachable.values())
         except UsageError:
             return
         indexes = [gpu.index for gpu in gpus if gpu.index is not None]
-        labels = node_labels.running_labels(_dialect(gpus), order.case.recipe, indexes)
+        labels = node_labels.running_labels(_dialect(gpus), spec.case.recipe, indexes)
         try:
-            node = get_node(api, order.node)
+            node = get_node(api, spec.node)
         except ApiError as error:
             if error.status != 403:
                 raise
             # The role of AMD's runner may patch a node, and not read it.
-            node_labels.patch_labels(api, order.node, dict.fromkeys(labels, "running"))
+            node_labels.patch_labels(api, spec.node, dict.fromkeys(labels, "running"))
             undoing.enter_context(self._if_allowed("unlabel the node"))
-            undoing.callback(node_labels.patch_labels, api, order.node, dict.fromkeys(labels))
+            undoing.callback(node_labels.patch_labels, api, spec.node, dict.fromkeys(labels))
             return
         # A node remembers the labels of one test, and those of another are not ours to replace.
         if not node_labels.has_running_marks(node):
-            node_labels.set_running(api, order.node, order.run, labels)
+            node_labels.set_running(api, spec.node, spec.run, labels)
             undoing.enter_context(self._if_allowed("unlabel the node"))
-            undoing.callback(node_labels.clear_running, api, order.node, order.run)
+            undoing.callback(node_labels.clear_running, api, spec.node, spec.run)
 
     @contextlib.contextmanager
     def _if_allowed(self, what: str) -> Iterator[None]:

@@ -20,7 +20,7 @@ from gpuwb.cluster.jobs.job import DELIVERY_S, LOG_FOLDER, REBUILD_IMAGE, JobPay
 from gpuwb.cluster.jobs.queries import (
     find_pod,
 )
-from gpuwb.cluster.jobs.termination import RETURNED, TerminationReason, disruption, noted_ending
+from gpuwb.cluster.jobs.termination import RETURNED, TerminationReason, disruption, noted_termination
 from gpuwb.cluster.nodes import node_labels
 from gpuwb.cluster.nodes.inventory import gpu_quantities
 from gpuwb.cluster.nodes.queries import get_node
@@ -47,7 +47,7 @@ _MOST_CLOCK_ERROR = timedelta(minutes=1)
 
 
 def run_job(encoded: str, stop: threading.Event, on_progress: Callable[[Progress], None]) -> list[Record]:
-    """Carry out the assignment in this pod's environment."""
+    """Run the payload in this pod's environment."""
     try:
         payload = decode_payload(encoded)
     except UsageError as error:
@@ -72,7 +72,7 @@ class _JobRunner:
         self._latest: dict[Gpu, Progress] = {}
         self._over = threading.Event()
         # Why the runner stopped itself, if it did.
-        self._ending: TerminationReason | None = None
+        self._termination: TerminationReason | None = None
 
     def run(self) -> list[Record]:
         has_node = self._take_node()
@@ -80,17 +80,17 @@ class _JobRunner:
         for chore, every_s in ((self._guard, _GUARD_EVERY_S), (self._tell_progress, _PROGRESS_EVERY_S)):
             threading.Thread(target=self._repeat, args=(chore, every_s), daemon=True).start()
         records, delivered = [], []
-        for order in self._payload.orders:
+        for spec in self._payload.specs:
             if has_node:
-                record, config_error = self._test(order)
+                record, config_error = self._test(spec)
             else:
                 reason = "another test took the node before this one started"
-                record, config_error = order.untested(Verdict.SKIPPED, reason, origin=Origin.RUNNER), None
+                record, config_error = spec.untested(Verdict.SKIPPED, reason, origin=Origin.RUNNER), None
             record = self._by_cluster_clock(record)
             records.append(record)
             delivered.append(self._deliver(record, config_error))
         self._over.set()
-        with _forgiven("cannot release the node"):
+        with _best_effort("cannot release the node"):
             node_labels.clear_running(self._cluster.api, self._payload.node, self._payload.job)
             # A Lease that is left tells the next client that there is a delivery to finish.
             if all(delivered):
@@ -101,7 +101,7 @@ class _JobRunner:
         """Touching the Lease fences off a client that was about to judge it stale."""
         touch = {leases.POD: self._pod["name"]}
         # With the API away, the Lease that the client took still stands: it cannot go stale while this pod runs.
-        with _forgiven("cannot confirm the node's Lease"):
+        with _best_effort("cannot confirm the node's Lease"):
             while not leases.note(self._cluster, self._payload, touch):
                 if not leases.acquire(self._cluster, self._payload):
                     return False
@@ -122,9 +122,9 @@ class _JobRunner:
             node = get_node(self._cluster.api, self._payload.node)
             if sum(gpu_quantities(node.status.allocatable).values()) <= self._payload.allocatable:
                 return
-            self._ending = RETURNED
+            self._termination = RETURNED
         except ClusterError as error:
-            self._ending = TerminationReason(
+            self._termination = TerminationReason(
                 Verdict.INTERRUPTED, f"cannot tell whether the GPU is still withdrawn: {error}"
             )
         self._stop.set()
@@ -139,36 +139,36 @@ class _JobRunner:
                 note = msgspec.json.encode(list(self._latest.values())).decode()
                 leases.note(self._cluster, self._payload, {leases.PROGRESS: note})
 
-    def _test(self, order: RunSpec) -> tuple[Record, str | None]:
+    def _test(self, spec: RunSpec) -> tuple[Record, str | None]:
         if self._stop.is_set():
-            stopped = order.untested(Verdict.INTERRUPTED, "it had not begun", origin=Origin.RUNNER)
+            stopped = spec.untested(Verdict.INTERRUPTED, "it had not begun", origin=Origin.RUNNER)
             return self._explained(stopped), None
-        self._label(order)
+        self._label(spec)
         try:
-            record = run_test(order, stop=self._stop, on_progress=self._on_progress, on_checkpoint=self._checkpoint)
+            record = run_test(spec, stop=self._stop, on_progress=self._on_progress, on_checkpoint=self._checkpoint)
         except UsageError as error:
-            return order.untested(Verdict.ERROR, str(error), "Fix the test case.", origin=Origin.RUNNER), str(error)
+            return spec.untested(Verdict.ERROR, str(error), "Fix the test case.", origin=Origin.RUNNER), str(error)
         if not self._stop.is_set():
             return record, None
         # Asking why could outlast the grace period.
         self._keep(self._by_cluster_clock(record))
         return self._explained(record), None
 
-    def _label(self, order: RunSpec) -> None:
+    def _label(self, spec: RunSpec) -> None:
         payload, indexes = self._payload, []
         if payload.dialect is not Dialect.GPUWB:
             # Whatever is wrong here, the run itself meets it again and records it.
             with contextlib.suppress(UsageError):
-                indexes = [gpu.index for gpu in preflight(order).reachable.values() if gpu.index is not None]
-        labels = node_labels.running_labels(payload.dialect, order.case.recipe, indexes)
-        with _forgiven("cannot label the node"):
+                indexes = [gpu.index for gpu in preflight(spec).reachable.values() if gpu.index is not None]
+        labels = node_labels.running_labels(payload.dialect, spec.case.recipe, indexes)
+        with _best_effort("cannot label the node"):
             node_labels.set_running(self._cluster.api, payload.node, payload.job, labels)
 
     def _checkpoint(self, record: Record) -> None:
         line = self._keep(self._by_cluster_clock(record))
 
         def send() -> None:
-            with _forgiven("cannot note a failure on the Lease"):
+            with _best_effort("cannot note a failure on the Lease"):
                 leases.note(self._cluster, self._payload, {leases.CHECKPOINT: line})
 
         # The watchdog must not wait for the API.
@@ -184,14 +184,14 @@ class _JobRunner:
 
     def _explained(self, record: Record) -> Record:
         """With the cause of the stop in each interrupted row. SIGTERM itself gives none."""
-        ending = self._ending
-        with _forgiven("cannot learn why the test was stopped"):
-            ending = ending or noted_ending(leases.held_lease(self._cluster, self._payload))
-            ending = ending or disruption(find_pod(self._cluster, self._pod["name"]))
-        if ending is None:
+        termination = self._termination
+        with _best_effort("cannot learn why the test was stopped"):
+            termination = termination or noted_termination(leases.held_lease(self._cluster, self._payload))
+            termination = termination or disruption(find_pod(self._cluster, self._pod["name"]))
+        if termination is None:
             return record
         rows = (
-            replace(row, reason=ending.reason, next_step=ending.next_step)
+            replace(row, reason=termination.reason, next_step=termination.next_step)
             if row.verdict is Verdict.INTERRUPTED
             else row
             for row in record.gpus
@@ -227,7 +227,7 @@ class _JobRunner:
 
 
 @contextlib.contextmanager
-def _forgiven(what: str) -> Iterator[None]:
+def _best_effort(what: str) -> Iterator[None]:
     try:
         yield
     except ClusterError as error:

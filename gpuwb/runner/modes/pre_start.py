@@ -60,13 +60,20 @@ class Latch:
         if self._set_by not in (None, record.run):
             return
         if self._path is None:
-            _log.warning("there is no log folder to hold this failure, so a retry could pass by luck")
+            _log.warning(
+                "there is no log folder in which to record this failure, so a restart of the container may pass. "
+                "Set LOG_MOUNT_DIR to a writable volume"
+            )
             return
         try:
             write_whole(self._path, record)
             self._set_by = record.run
         except OSError as error:
-            _log.warning("cannot write %s, so a retry could pass by luck: %s", self._path, error.strerror)
+            _log.warning(
+                "cannot write %s, so a restart of the container may pass despite this failure: %s",
+                self._path,
+                error.strerror,
+            )
 
 
 def exit_status(verdict: Verdict, on_error: OnError) -> int:

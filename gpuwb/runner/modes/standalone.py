@@ -68,9 +68,9 @@ def run_standalone(
 
     records = []
     with _announcing_mistakes(guest, choice, device):
-        for order in _orders(_with_config(choice, config_path), device, expect_gpus):
-            with guest.labelling(order):
-                record = run_test(order, stop=stop, on_progress=on_progress, on_checkpoint=keep)
+        for spec in _specs(_with_config(choice, config_path), device, expect_gpus):
+            with guest.labelling(spec):
+                record = run_test(spec, stop=stop, on_progress=on_progress, on_checkpoint=keep)
                 # A pod has no history, and so no earlier run to compare with.
                 records += ([] if _is_in_pod() else revised_by_vote([record], History(LOCAL))) or [record]
                 keep(records[-1])
@@ -92,7 +92,7 @@ def _with_config(choice: Choice, path: str | None) -> Choice:
     return replace(choice, config=read_config(source)) if source else choice
 
 
-def _orders(choice: Choice, device: Backend, expect_gpus: int | None) -> list[RunSpec]:
+def _specs(choice: Choice, device: Backend, expect_gpus: int | None) -> list[RunSpec]:
     if expect_gpus is not None and not 1 <= expect_gpus <= 1024:
         raise UsageError(f"--expect-gpus must be from 1 to 1024, not {expect_gpus}")
     node, name = machine_name(), new_campaign_id()
@@ -102,7 +102,7 @@ def _orders(choice: Choice, device: Backend, expect_gpus: int | None) -> list[Ru
     with _carried_recipe() as carried:
         cases = replace(choice, recipe=choice.recipe or carried).cases(node)
         resolved = list(map(case_resolver(device), cases))
-    orders = [
+    specs = [
         RunSpec(
             run=run_id(name, node, number),
             node=node,
@@ -115,11 +115,11 @@ def _orders(choice: Choice, device: Backend, expect_gpus: int | None) -> list[Ru
         for number, (case, recipe) in enumerate(resolved, start=1)
     ]
     # In a pod, having no GPU is a result. At a terminal it is a mistake, to be told at once.
-    for order in [] if _is_in_pod() or choice.trigger is Trigger.PRE_START else orders:
-        preflight(order)
+    for spec in [] if _is_in_pod() or choice.trigger is Trigger.PRE_START else specs:
+        preflight(spec)
     for warning in choice.warnings(node):
         _log.warning("%s", warning)
-    return orders
+    return specs
 
 
 @contextlib.contextmanager
@@ -141,8 +141,8 @@ def _announcing_mistakes(guest: Guest, choice: Choice, device: Backend) -> Itera
     except UsageError as error:
         node = machine_name()
         run = run_id(new_campaign_id(), node, 1)
-        order = RunSpec(run=run, node=node, trigger=choice.trigger, case=Case(recipe=""), recipe={}, device=device)
-        guest.announce(order.untested(Verdict.ERROR, str(error), origin=Origin.RUNNER), config_error=str(error))
+        spec = RunSpec(run=run, node=node, trigger=choice.trigger, case=Case(recipe=""), recipe={}, device=device)
+        guest.announce(spec.untested(Verdict.ERROR, str(error), origin=Origin.RUNNER), config_error=str(error))
         raise
 
 

@@ -1,6 +1,6 @@
 """A few weeks of simulated history for a sandbox's fleet, so that its dashboards have something to show.
 
-The fleet's own faults set in during the last days. Among its sound cards, one has failed twice and been released,
+The fleet's own faults set in during the last days. Among its healthy cards, one has failed twice and been released,
 and one is slowly losing speed. The driver was upgraded half-way, and for a day and a half nobody collected Events.
 """
 
@@ -69,16 +69,16 @@ class _Story:
         if place == self.relapsing and self.is_quarantined(node.name, ago):
             fault = Fault.ECC
         card = simulated_gpu(node.name, index, node.model, fault)
-        specimen = simulated_gpu("specimen", self.record_factory.kinds.index((node.model, fault)), node.model)
+        template = simulated_gpu("template", self.record_factory.kinds.index((node.model, fault)), node.model)
         # So that a live test of the card continues its past.
-        pace = _silicon(replace(card, fault=None)) / _silicon(specimen)
+        pace = _silicon(replace(card, fault=None)) / _silicon(template)
         pace *= 1 - _DECLINE * (1 - ago / self.days) if place == self.declining else 1
         driver = _DRIVERS[str(card.gpu.vendor)][ago < _UPGRADE]
         return replace(card, gpu=replace(card.gpu, driver=driver)), pace
 
 
 def give_past(sandbox: Sandbox) -> None:
-    """Invent a past for the sandbox's nodes, and leave on each the marks that it would have."""
+    """Invent a past for the sandbox's nodes, and leave on each the labels that it would have."""
     fleet = []
     for node in queries.gpu_nodes(sandbox.api):
         # A Node made by hand has no simulated GPUs.
@@ -87,14 +87,14 @@ def give_past(sandbox: Sandbox) -> None:
             faults = {index: card.fault for index, card in enumerate(cards) if card.fault}
             fleet.append(FleetNode(name=node.name, model=str(cards[0].gpu.model), gpus=len(cards), faults=faults))
     history = Connection(Cluster(sandbox.api, keys.DEFAULT_NAMESPACE)).synced_history()
-    for name, standing in invent_past(history, fleet).items():
-        _mark(sandbox, name, standing)
+    for name, node_status in invent_past(history, fleet).items():
+        _mark(sandbox, name, node_status)
 
 
 def invent_past(
     history: History, fleet: Sequence[FleetNode], *, days: int = 28, seed: int = 0
 ) -> dict[str, NodeTestStatus]:
-    """Fill a history up to now, and return how each node then stands. One that has results is left as it is."""
+    """Fill a history up to now, and return each node's status. One that has results is left as it is."""
     if days < 1:
         raise UsageError(f"a past needs at least 1 day, not {days}")
     if not fleet or history.devices():
@@ -116,21 +116,21 @@ def invent_past(
         (event for event in events if event.time and not gap_start < event.time < gap_end - EVENT_LIFE),
         [time for time in times if not gap_start < time < gap_end],
     )
-    return _standings([record for records in campaigns for record in records], entries)
+    return _node_statuses([record for records in campaigns for record in records], entries)
 
 
-def _standings(records: Sequence[Record], entries: Sequence[Entry]) -> dict[str, NodeTestStatus]:
+def _node_statuses(records: Sequence[Record], entries: Sequence[Entry]) -> dict[str, NodeTestStatus]:
     steps: list[tuple[datetime, str, Record | None]] = [(record.finished, record.node, record) for record in records]
     steps += [(entry.time, entry.node, None) for entry in entries if entry.happening is Happening.RELEASED]
-    standings: dict[str, NodeTestStatus] = {}
+    node_statuses: dict[str, NodeTestStatus] = {}
     for time, node, record in sorted(steps, key=lambda step: step[0]):
-        before = standings.get(node, NodeTestStatus())
-        standings[node] = before.after(record, len(record.gpus)) if record else before.released(time)
-    return standings
+        before = node_statuses.get(node, NodeTestStatus())
+        node_statuses[node] = before.after(record, len(record.gpus)) if record else before.released(time)
+    return node_statuses
 
 
-def _mark(sandbox: Sandbox, node: str, standing: NodeTestStatus) -> None:
-    change_node(sandbox.api, node, lambda _: status_patch(standing))
+def _mark(sandbox: Sandbox, node: str, node_status: NodeTestStatus) -> None:
+    change_node(sandbox.api, node, lambda _: status_patch(node_status))
 
 
 def _story(fleet: Sequence[FleetNode], days: int, seed: int) -> _Story:
@@ -141,12 +141,12 @@ def _story(fleet: Sequence[FleetNode], days: int, seed: int) -> _Story:
     }
     # A release closes every fault of its node, so the relapses are laid where there is no other.
     relapsing = next(((node.name, node.gpus - 1) for node in fleet if not node.faults), None)
-    sound = ((node.name, index) for node in fleet for index in range(node.gpus) if index not in node.faults)
+    healthy = ((node.name, index) for node in fleet for index in range(node.gpus) if index not in node.faults)
     kinds: list[tuple[str, Fault | None]] = [(model, None) for model in models.values()]
     kinds += [(models[node], fault) for (node, _), (_, fault) in onsets.items()]
     kinds += [(models[relapsing[0]], Fault.ECC)] if relapsing else []
     record_factory = RecordFactory([_NIGHTLY, _WEEKLY], kinds, seed)
-    declining = next((place for place in sound if place != relapsing), None)
+    declining = next((place for place in healthy if place != relapsing), None)
     return _Story(datetime.now(UTC), days, record_factory, onsets, relapsing, declining)
 
 

@@ -37,13 +37,13 @@ class RecordFactory:
         self._recipes = {name: load_recipe(name) for name in recipes}
         self._random = random.Random(seed)
         self.kinds = list(dict.fromkeys(kinds))
-        cards = [simulated_gpu("specimen", index, model, fault) for index, (model, fault) in enumerate(self.kinds)]
+        cards = [simulated_gpu("template", index, model, fault) for index, (model, fault) in enumerate(self.kinds)]
         actions = {action.name: action for recipe in self._recipes.values() for action in recipe.actions}
-        whole = Recipe(name="specimens", actions=tuple(actions.values()))
+        whole = Recipe(name="templates", actions=tuple(actions.values()))
         case = settle_timeout(Case(recipe=whole.name, stop_on_failure=False), whole, Backend.SIM)
         with patch.dict(os.environ, {SIMULATED_GPUS_VARIABLE: msgspec.json.encode(cards).decode()}):
             ran = run_test(
-                RunSpec(run="specimens", node="specimen", case=case, recipe=whole.to_data(), device=Backend.SIM)
+                RunSpec(run="templates", node="template", case=case, recipe=whole.to_data(), device=Backend.SIM)
             )
         if unfinished := next(
             (row for row in ran.gpus if not (row.verdict.is_failure or row.verdict.is_success)), None
@@ -61,7 +61,7 @@ class RecordFactory:
         cards: Sequence[tuple[SimulatedGpu, float]],
         trigger: Trigger = Trigger.MANUAL,
     ) -> Record:
-        """Each card comes with its pace, as a share of its specimen's."""
+        """Each card comes with its pace, as a share of its template's."""
         ran = self._recipes[recipe]
         record = Record(
             run=run_id(campaign, node, 1),
@@ -81,17 +81,17 @@ class RecordFactory:
         return judge_again(record)
 
     def _copy(self, card: SimulatedGpu, pace: float, names: Sequence[str]) -> GpuResult:
-        specimen = self._results[str(card.gpu.model), card.fault]
+        template = self._results[str(card.gpu.model), card.fault]
         gpu: Gpu = replace(
             card.gpu,
-            memory_bytes=specimen.gpu.memory_bytes,
-            power_limit_w=card.gpu.power_limit_w or specimen.gpu.power_limit_w,
-            default_power_limit_w=specimen.gpu.default_power_limit_w,
-            driver=card.gpu.driver or specimen.gpu.driver,
+            memory_bytes=template.gpu.memory_bytes,
+            power_limit_w=card.gpu.power_limit_w or template.gpu.power_limit_w,
+            default_power_limit_w=template.gpu.default_power_limit_w,
+            driver=card.gpu.driver or template.gpu.driver,
         )
-        actions = (action for action in specimen.actions if action.action in names)
+        actions = (action for action in template.actions if action.action in names)
         scaled = (_scaled(action, pace * self._random.gauss(1, _RUN_TO_RUN)) for action in actions)
-        return replace(specimen, gpu=gpu, actions=tuple(scaled))
+        return replace(template, gpu=gpu, actions=tuple(scaled))
 
 
 def _scaled(action: ActionResult, pace: float) -> ActionResult:

@@ -43,7 +43,7 @@ class Demo:
 
     def campaign(self, where: Mapping[str, object], path: Path, planted: Sequence[SimulatedGpu]) -> None:
         reported = run_reported({"recipe": _RECIPE, **where}, str(path), progress=sys.stderr)
-        self.surprises += filter(None, [reported.trouble])
+        self.surprises += filter(None, [reported.problem])
         self._take("Report", reported.report, rows_of(reported.result.table()), planted)
 
     def automatic_test(self, path: Path, planted: SimulatedGpu) -> None:
@@ -57,7 +57,7 @@ class Demo:
         for card in planted:
             verdict = found.get((card.gpu.uuid, card.gpu.index), "no row")
             if verdict != _EXPECTED[card.fault]:
-                self.surprises.append(f"{card.gpu.uuid} ({card.fault or 'sound'}) got {verdict}")
+                self.surprises.append(f"{card.gpu.uuid} ({card.fault or 'no fault'}) got {verdict}")
         if len(rows) != len(planted):
             self.surprises.append(f"{len(rows)} rows for {len(planted)} GPUs")
 
@@ -73,15 +73,17 @@ def run_demo(report: str | None, say: Callable[[str], None]) -> Demo:
             Sandbox.start(DEFAULT_FLEET, folder=Path(folder) / "sandbox") as sandbox,
             _environment(_NO_SETTINGS | {"KUBECONFIG": str(sandbox.kubeconfig)}),
         ):
-            say("First, a manual campaign over the whole fleet.")
+            say("Step 1: test every GPU of the simulated cluster.")
             demo.campaign({}, path, [gpu for node in DEFAULT_FLEET for gpu in sandbox.gpus(node.name)])
             if not any(row["verdict"] == Verdict.INTERRUPTED for row in demo.rows):
-                sick = min(first.faults)
-                say(f"Now GPU {sick} of {first.name} turns unhealthy and is withdrawn, and the watcher makes one pass.")
-                sandbox.set_health(first.name, sick, healthy=False)
-                demo.automatic_test(path, sandbox.gpus(first.name)[sick])
+                unhealthy = min(first.faults)
+                say(
+                    f"Step 2: GPU {unhealthy} of {first.name} is reported unhealthy, and `gpuwb watch --once` tests it."
+                )
+                sandbox.set_health(first.name, unhealthy, healthy=False)
+                demo.automatic_test(path, sandbox.gpus(first.name)[unhealthy])
     except ProgramsUnavailableError as error:
-        say(f"No control plane can be had ({error}). Testing one simulated machine instead.")
+        say(f"The local control plane could not be started ({error}). Testing one simulated machine instead.")
         planted = [
             simulated_gpu(first.name, index, first.model, first.faults.get(index)) for index in range(first.gpus)
         ]

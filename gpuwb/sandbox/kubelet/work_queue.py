@@ -55,7 +55,7 @@ class WorkQueue(Generic[T]):
             try:
                 again = self._work(item)
             except Exception:
-                logging.exception("the work on %s broke", item)
+                logging.exception("the work on %s failed", item)
                 again = time.monotonic() + _AFTER_A_BUG_S
             with self._changed:
                 self._in_hand.remove(item)

@@ -18,18 +18,18 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _OMITTED = {"report-omit", "papermill-error-cell-tag"}
 
 
-def export_notebook(notebook: Any, path: Path, trouble: str | None = None) -> Path:
-    """`trouble` is why the notebook broke, which then heads the page."""
+def export_notebook(notebook: Any, path: Path, problem: str | None = None) -> Path:
+    """`problem` is why the notebook failed, which then heads the page."""
     shown = [cell for cell in notebook.cells if not _OMITTED & set(cell.metadata.get("tags", ()))]
     shown.sort(key=lambda cell: "report-last" in cell.metadata.get("tags", ()))
     parts = [part for cell in shown for part in _cell_parts(cell)]
-    if trouble and not any(map(BANNER.search, parts)):
+    if problem and not any(map(BANNER.search, parts)):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
         log = "".join(output.text for output in outputs if output.output_type == "stream")
         traceback = "\n".join(line for output in outputs for line in output.get("traceback", ()))
-        parts.insert(0, render("broken.html", cause=trouble, log=log[-20_000:], traceback=_COLOURS.sub("", traceback)))
-    elif trouble:
-        parts.append(render("caption.html", text=f"The notebook stopped early: {trouble}"))
+        parts.insert(0, render("broken.html", cause=problem, log=log[-20_000:], traceback=_COLOURS.sub("", traceback)))
+    elif problem:
+        parts.append(render("caption.html", text=f"The notebook stopped early: {problem}"))
     return write_page(path, "gpuwb report", parts)
 
 

@@ -22,14 +22,14 @@ def evidence_page(life: Life, record: Record | None, sibling: Record | None, fil
     gpu, failures = life.latest.gpu, sum(reading.verdict.is_failure for reading in life.readings)
     verdict = Verdict.FAIL if failures else record.verdict if record else Verdict.SKIPPED
     word = count(failures, "failed run") if failures else "no failed run"
-    sentence = f"{record.gpus[0].reason}." if record and record.gpus[0].reason else "No test found it at fault."
+    sentence = f"{record.gpus[0].reason}." if record and record.gpus[0].reason else "No test found a fault in it."
     story = life.story()
     blocks: list[Block] = [
         summary(
             "Evidence on one GPU", word, verdict, sentence, device=life.latest.device, facts=[parts.life_sentence(life)]
         ),
         parts.identity(gpu),
-        heading("Beside a sound sibling"),
+        heading("Beside a healthy GPU of the same model"),
         *_beside(record, sibling),
         heading("Error counters"),
         parts.counter_table(life.counters()),
@@ -48,11 +48,13 @@ def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
     }
     rows = [row | {"sibling": theirs.get((row["action"], row["measurement"]))} for row in measurement_rows(record)]
     rows.sort(key=lambda row: Verdict(row["verdict"] or Verdict.NOT_APPLICABLE).rank)
-    shown = {"verdict": "Verdict", "action": "Action", "measurement": "Measurement", "value": "This card"}
+    shown = {"verdict": "Verdict", "action": "Action", "measurement": "Measurement", "value": "This GPU"}
     shown |= {"sibling": "Sibling", "unit": "Unit", "at_least": "At least", "at_most": "At most"}
     if sibling:
         when = "at the same time" if sibling.finished == record.finished else f"on {sibling.finished:%Y-%m-%d}"
-        note = f"The sibling is {sibling.gpus[0].gpu.uuid}, of the same model. It passed the same load {when}."
+        note = (
+            f"The GPU for comparison is {sibling.gpus[0].gpu.uuid}, of the same model. It passed the same load {when}."
+        )
     else:
         note = "The history has no healthy GPU of this model under the same load."
     empty = "The run ended before it measured anything."

@@ -35,8 +35,8 @@ def grid(records: Sequence[Record]) -> Panel:
         return Panel()
     verdicts = {node: worst(result.verdict for result in row.values()) for node, row in cells.items()}
     nodes = sorted(cells, key=lambda node: (verdicts[node].rank, node))
-    troubled = sum(verdict is not Verdict.PASS for verdict in verdicts.values())
-    shown = nodes if len(nodes) <= _MOST_NODES else nodes[: min(_MOST_NODES, max(troubled, 8))]
+    affected = sum(verdict is not Verdict.PASS for verdict in verdicts.values())
+    shown = nodes if len(nodes) <= _MOST_NODES else nodes[: min(_MOST_NODES, max(affected, 8))]
     drawn: dict[tuple[int, int], Cell] = {
         (row, column): (
             result.verdict,
@@ -48,8 +48,8 @@ def grid(records: Sequence[Record]) -> Panel:
     }
     notes = []
     if rest := nodes[len(shown) :]:
-        others = f"{troubled - len(shown):,} more did not pass" if troubled > len(shown) else ""
-        passed = f"{len(nodes) - max(troubled, len(shown)):,} more passed" if verdicts[rest[-1]] is Verdict.PASS else ""
+        others = f"{affected - len(shown):,} more did not pass" if affected > len(shown) else ""
+        passed = f"{len(nodes) - max(affected, len(shown)):,} more passed" if verdicts[rest[-1]] is Verdict.PASS else ""
         notes.append(
             f"The worst {len(shown)} of {count(len(nodes), 'node')}: {' and '.join(filter(None, (others, passed)))}."
         )
@@ -132,7 +132,7 @@ def _sensor_traces(
     traces: list[Trace] = []
     slowed: list[tuple[float, float, str]] = []
     for place, (result, course) in enumerate(courses):
-        gpu, is_sound = name_of(result.gpu.index, result.gpu.uuid), result.verdict is Verdict.PASS
+        gpu, has_passed = name_of(result.gpu.index, result.gpu.uuid), result.verdict is Verdict.PASS
         points = [(time, getattr(sample, sensor), step, sample) for time, step, sample in course]
         drawn = charts.thinned(points, _MOST_SAMPLES)
         marked = {"color": LOOKS[result.verdict].accent, "width": 2, "dash": _DASHES[(len(courses) - 1 - place) % 4]}
@@ -140,12 +140,12 @@ def _sensor_traces(
             {
                 "type": "scatter",
                 "mode": "lines",
-                "name": "GPUs that passed" if is_sound else plain(f"{gpu}: {result.verdict}"),
+                "name": "GPUs that passed" if has_passed else plain(f"{gpu}: {result.verdict}"),
                 "x": [time for time, *_ in drawn],
                 "y": [value for _, value, *_ in drawn],
                 "text": [plain(step) for _, _, step, _ in drawn],
                 "hovertemplate": f"{plain(gpu)}, %{{text}}: %{{y}}<extra></extra>",
-                "line": {"color": "#98a2b3", "width": 1} if is_sound else marked,
+                "line": {"color": "#98a2b3", "width": 1} if has_passed else marked,
             }
         )
         reasons = ((time, value, HARMFUL_SLOWDOWNS.intersection(s.slowdown or ())) for time, value, _, s in points)

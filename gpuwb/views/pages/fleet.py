@@ -56,7 +56,9 @@ def report(
             "Fleet report", word, verdict, sentence, device=review.device, facts=facts, notices=notices, tiles=tiles
         ),
         heading("Faults"),
-        fault_table(review.faults, "None is known, and no test looked." if is_empty else "None is open, new or fixed."),
+        fault_table(
+            review.faults, "None is known, but no test has run." if is_empty else "None is open, new or fixed."
+        ),
         heading("Warnings"),
         Table("warnings", review.warnings, fleet.WARNING_COLUMNS, warnings, first=5, stacks=True),
         heading("Slow GPUs"),

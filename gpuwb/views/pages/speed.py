@@ -26,8 +26,8 @@ _COMPARISON_WORDS = {
 
 def outliers(rows: Sequence[Row], device: Backend, facts: Sequence[str], caveats: Sequence[Caveat]) -> Dashboard:
     states = Counter(row["state"] for row in rows)
-    slow, unjudged, sound = states["slow"], states["unjudged"], states["sound"]
-    sentence = f"Of {count(len(rows), noun_for(device))}: {slow:,} slow, {unjudged:,} not judged, {sound:,} sound."
+    slow, unjudged, healthy = states["slow"], states["unjudged"], states["sound"]
+    sentence = f"Of {count(len(rows), noun_for(device))}: {slow:,} slow, {unjudged:,} not judged, {healthy:,} normal."
     if slow:
         verdict, word = Verdict.FAIL, count(slow, "slow GPU")
     elif not rows:
@@ -48,7 +48,7 @@ def outliers(rows: Sequence[Row], device: Backend, facts: Sequence[str], caveats
             strips[_short(row["model"])].append((-row["shortfall_percent"], look, row))
     if strips:
         blocks += [
-            heading("Against like peers"),
+            heading("Against same-model GPUs"),
             caption("Each mark is a GPU's weakest rate, against the median of same-model GPUs. A cross is a slow GPU."),
             charts.strips(strips, _describe, 0, "%"),
         ]
@@ -99,7 +99,11 @@ def compared(
     blocks += [
         heading("What else changed"),
         Table(
-            "settings", found.settings, comparison.SETTING_COLUMNS, settings, when_empty="Nothing that was recorded."
+            "settings",
+            found.settings,
+            comparison.SETTING_COLUMNS,
+            settings,
+            when_empty="Nothing that gpuwb records has changed.",
         ),
         heading("Change in each rate"),
         *_change_strips(found),

@@ -42,7 +42,7 @@ def dashboard(
     records: Sequence[Record],
     health: Sequence[NodeHealth],
     waiting: Mapping[str, str],
-    troubles: Sequence[str],
+    problems: Sequence[str],
     *,
     failing: Sequence[str],
     device: Backend,
@@ -53,7 +53,7 @@ def dashboard(
     # Testing nothing is a pass only when nothing needs a test.
     is_quiet = bool(gpus) and not (states[State.UNHEALTHY] or states[State.UNKNOWN])
     verdicts = [record.verdict for record in records] or [Verdict.PASS if is_quiet else Verdict.SKIPPED]
-    besides = ((Verdict.ERROR, troubles), (Verdict.SKIPPED, waiting), (Verdict.WARN, failing))
+    besides = ((Verdict.ERROR, problems), (Verdict.SKIPPED, waiting), (Verdict.WARN, failing))
     verdict = worst([*verdicts, *(verdict for verdict, causes in besides if causes)])
     found = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
     sentence = f"{count(len(gpus), noun_for(device))} watched{f': {found}' if found else ''}. "
@@ -61,13 +61,13 @@ def dashboard(
     if failing:
         named = ", ".join(failing[:5]) + (", ..." if failing[5:] else "")
         sentence += f" A test failure is still open on {count(len(failing), 'node')}: {named}."
-    word = verdict.value if records or troubles else _IDLE_WORDS.get(verdict, verdict.value)
+    word = verdict.value if records or problems else _IDLE_WORDS.get(verdict, verdict.value)
     tiles = [tile(states[state], state.value, look) for state, look in _STATE_VERDICTS.items()]
     tests = [row for record in records for row in result_rows(record)]
     held = [{"node": node, "reason": reason} for node, reason in waiting.items()]
     rows = [row | {"finding": "; ".join(row["findings"])} for row in health_rows(gpus)]
     blocks: list[Block] = [
-        summary("Automatic tests", word, verdict, sentence, device=device, facts=facts, notices=troubles, tiles=tiles),
+        summary("Automatic tests", word, verdict, sentence, device=device, facts=facts, notices=problems, tiles=tiles),
         heading("Tests"),
         Table("tests", tests, RESULT_COLUMNS, _TEST_HEADINGS, stacks=True, when_empty="No test ran."),
         heading("Waiting for a test"),

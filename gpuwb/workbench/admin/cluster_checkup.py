@@ -39,9 +39,9 @@ _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "rolebindings")
 
 
 class ClusterCheckup:
-    def __init__(self, site: Connection, tolerate: Sequence[str]) -> None:
-        self._connection, self._cluster, self._api = site, site.cluster, site.cluster.api
-        self._namespace = site.cluster.namespace
+    def __init__(self, connection: Connection, tolerate: Sequence[str]) -> None:
+        self._connection, self._cluster, self._api = connection, connection.cluster, connection.cluster.api
+        self._namespace = connection.cluster.namespace
         self._tolerations = [*ALWAYS_TOLERATED, *map(parse_taint, tolerate or load_settings().tolerate)]
         self._sources = Sources(**load_settings().defaults_for(Sources))
         context = self._cluster.context
@@ -93,7 +93,7 @@ class ClusterCheckup:
             )
             yield Checkup("rights", "fail", f"{user} may not {some_of(missing)}; an administrator can grant that", fix)
         else:
-            yield Checkup("rights", "ok", "you have every right of gpuwb-operator")
+            yield Checkup("rights", "ok", "you have every permission of gpuwb-operator")
 
     def _installed(self) -> Iterator[Checkup]:
         wrong, hidden = [], []
@@ -130,7 +130,7 @@ class ClusterCheckup:
             finding = f"{level} refuses the pods that reach a withdrawn GPU on {some_of(privileged)}"
             yield Checkup("Pod Security", "warn", finding, fix)
         else:
-            yield Checkup("Pod Security", "ok", f"the namespace enforces {level or 'no level of its own'}")
+            yield Checkup("Pod Security", "ok", f"the namespace enforces {level or 'no Pod Security level'}")
 
     def _limits(self) -> Iterator[Checkup]:
         """A test asks for no processor or memory, so a LimitRange's defaults become its caps."""
@@ -202,12 +202,12 @@ class ClusterCheckup:
         pods = list_pods(self._api, fields=UNFINISHED)
         health = FleetReader(self._api, self._sources).read(self._nodes, pods)
         found = exporters_among(pods, self._sources.exporter_selector)
-        silent = [node for node in health if node.troubles]
+        silent = [node for node in health if node.problems]
         if silent:
             first = silent[0]
             fix = self._exporter_fix(next(node for node in self._nodes if node.name == first.node), found)
             names = some_of([node.node for node in silent])
-            yield Checkup("exporters", "warn", f"the health of {names} is unknown: {first.troubles[0]}", fix)
+            yield Checkup("exporters", "warn", f"the health of {names} is unknown: {first.problems[0]}", fix)
         elif health:
             yield Checkup("exporters", "ok", f"the health of all {len(health)} GPU nodes can be read")
         is_inside = any(pod.metadata.namespace == self._namespace and WORKLOAD in pod.metadata.labels for pod in pods)
@@ -235,7 +235,7 @@ class ClusterCheckup:
         blocked: dict[Taint, list[str]] = defaultdict(list)
         for node in self._nodes:
             for taint in in_the_way(node.source.spec.taints, self._tolerations):
-                # These say that a node is cordoned or unwell, which is no matter of set-up.
+                # These say that a node is cordoned or unhealthy, which is no matter of set-up.
                 if not taint.key.startswith("node.kubernetes.io/"):
                     blocked[Taint(taint.key, taint.value, taint.effect)].append(node.name)
         tolerate = ",".join(map(str, [*self._tolerations[len(ALWAYS_TOLERATED) :], *blocked]))

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from gpuwb.campaign.execution.garbage_collection import reap, reap_lease
+from gpuwb.campaign.execution.garbage_collection import collect_job, collect_lease
 from gpuwb.campaign.planning.stored import CANCELLED, annotate_plan, under_way
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, LEASES, PODS, Resource
@@ -71,12 +71,12 @@ class Uninstaller:
         return self._rows
 
     def _check_rights(self) -> None:
-        """So that it does not stop half-way, with the watcher gone and the marks still there."""
+        """So that it does not stop half-way, with the watcher gone and the labels still there."""
         namespace = self._cluster.namespace
         needed = [right_to("delete", manifest) for manifest in manifests(namespace)[1:]]
         needed += [Right("patch", "", "nodes"), Right("delete", "apps", "deployments", namespace)]
         if not self._dry_run and (missing := lacking(self._cluster.api, needed)):
-            raise ClusterError(f"nothing was removed: you lack the right to {', '.join(map(str, missing))}")
+            raise ClusterError(f"nothing was removed: you do not have permission to {', '.join(map(str, missing))}")
 
     def _stop_workloads(self) -> None:
         for kind, resource in _CONTROLLERS.items():
@@ -105,14 +105,14 @@ class Uninstaller:
         cluster = self._cluster
         if thing.kind == "Job":
             if payload := payload_on(Job(thing.metadata)):
-                reap(cluster, payload, stop=_STOPPED)
+                collect_job(cluster, payload, stop=_STOPPED)
             else:
                 managed_resources.remove(cluster, thing)
         elif thing.kind == "Lease" and (lease := find_lease(cluster, thing.metadata.name)):
             if payload := payload_on(lease):
-                reap(cluster, payload, stop=_STOPPED)
+                collect_job(cluster, payload, stop=_STOPPED)
             else:
-                reap_lease(cluster, lease)
+                collect_lease(cluster, lease)
 
     def _tests(self) -> list[ManagedResource]:
         kinds = {"Job": JOBS, "Lease": LEASES, "Pod": PODS}
@@ -138,7 +138,7 @@ class Uninstaller:
     def _unmark_nodes(self, others: list[str]) -> None:
         for node in filter(managed_resources.unmarking, each_node(self._cluster.api)):
             name, labels = node.metadata.name, node.metadata.labels
-            row: Row = {"kind": "Node's marks", "name": name, "result": self._done}
+            row: Row = {"kind": "Node labels and taints", "name": name, "result": self._done}
             if others:
                 row |= {"result": "kept", "note": f"gpuwb in {', '.join(others)} uses them too"}
             elif keys.QUARANTINED in labels or labels.get(keys.VERDICT) == Verdict.FAIL:

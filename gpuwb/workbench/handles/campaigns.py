@@ -176,7 +176,7 @@ class Campaign:
         broke = str(execution.error) if execution.error else None
         publish_records(execution.history.records(execution.plan.all_runs()) if broke else execution.records())
         # A local run has no Events, and its result must come even from a history that cannot be read.
-        events = execution.history.events(self.id) if self._launch.site.remote and not broke else []
+        events = execution.history.events(self.id) if self._launch.connection.remote and not broke else []
         return Result(execution.plan, execution.records(), events, broke=broke)
 
 
@@ -185,19 +185,19 @@ def launch_of(plan: Plan) -> Launch:
     return plan._launch
 
 
-def stored_plan(site: Connection, campaign: str | None, nodes: tuple[str, ...] = ()) -> Plan:
+def stored_plan(connection: Connection, campaign: str | None, nodes: tuple[str, ...] = ()) -> Plan:
     """The plan of a campaign that has been started. With `nodes`, their part of a finished one."""
-    if campaign and (packed := site.history().plan(campaign)):
+    if campaign and (packed := connection.history().plan(campaign)):
         data = unpack_plan(packed, campaign)
         if nodes:
             data = replace(data, steps=tuple(step for step in data.steps if step.node in nodes))
         else:
-            # A true record may have arrived since, in place of a stand-in.
-            site.synced_history()
-        return Plan(Launch(site, data, is_stored=True, is_finished=True))
-    if site.remote is None:
+            # A true record may have arrived since, in place of a placeholder.
+            connection.synced_history()
+        return Plan(Launch(connection, data, is_stored=True, is_finished=True))
+    if connection.remote is None:
         raise UsageError(f"this machine's history has no finished campaign {campaign}")
-    return Plan(Launch(site, load_plan(site.remote, campaign), is_stored=True))
+    return Plan(Launch(connection, load_plan(connection.remote, campaign), is_stored=True))
 
 
 def is_asked_to_stop() -> bool:

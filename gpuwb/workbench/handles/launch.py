@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Launch:
-    site: Connection
+    connection: Connection
     data: PlanData
     is_stored: bool = False
     is_finished: bool = False
@@ -32,11 +32,11 @@ class Launch:
         check_destination()
         if self.is_finished:
             return
-        cluster, campaign = self.site.remote, self.data.campaign
+        cluster, campaign = self.connection.remote, self.data.campaign
         if cluster:
             cluster.require_installed()
-            self.site.pod_settings()
-        history = self.site.history()
+            self.connection.pod_settings()
+        history = self.connection.history()
         history.check()
         if self.is_stored:
             return
@@ -51,7 +51,7 @@ class Launch:
             refuse_partial_start(self.data)
         if not to_cancel:
             self.check()
-        history, cluster = self.site.history(), self.site.remote
+        history, cluster = self.connection.history(), self.connection.remote
         if self.is_finished:
             return Replay(self.data, history)
         for warning in self.data.warnings:
@@ -61,20 +61,20 @@ class Launch:
         self.is_stored = True
         if cluster is None:
             return LocalExecution(self.data, history)
-        settings = None if to_cancel else self.site.pod_settings()
+        settings = None if to_cancel else self.connection.pod_settings()
         return CampaignController(
             cluster, self.data, history, settings, listeners_for(cluster, self.data), detach=detach
         )
 
     def outcome(self, broke_because: str | None) -> Result:
         """From the history alone, for a campaign that another process has carried out."""
-        history, campaign = self.site.history(), self.data.campaign
+        history, campaign = self.connection.history(), self.data.campaign
         # A local run's plan never changes and it has no Events, so its result needs nothing but its record.
-        packed = history.plan(campaign) if self.site.remote else None
+        packed = history.plan(campaign) if self.connection.remote else None
         data = unpack_plan(packed, campaign) if packed else self.data
         reason = f"the campaign stopped unexpectedly: {broke_because or 'its notebook left no record'}"
         records = complete_records(data, history.records(data.all_runs()), reason, broke=True)
-        return Result(data, records, history.events(campaign) if self.site.remote else [])
+        return Result(data, records, history.events(campaign) if self.connection.remote else [])
 
 
 def known_plan(cluster: Cluster | None, history: History, campaign: str) -> PlanData | None:

@@ -80,8 +80,8 @@ class Result(Document):
         if nodes:
             chosen, notes = [record for record in tested if record.node in nodes], []
         else:
-            troubled = [record for record in tested if record.verdict is not Verdict.PASS]
-            chosen = sorted(troubled, key=lambda record: record.verdict.rank)[:_MOST_DETAILED_RUNS] or tested[:1]
+            affected = [record for record in tested if record.verdict is not Verdict.PASS]
+            chosen = sorted(affected, key=lambda record: record.verdict.rank)[:_MOST_DETAILED_RUNS] or tested[:1]
             note = f"{len(chosen)} of {len(tested):,} runs, the worst first. Result.show_nodes(NAME) draws any other."
             notes = [caption(note)] if len(chosen) < len(tested) else []
         blocks = [block for record in chosen for block in figures.node(record)]

@@ -50,15 +50,15 @@ class WatchSummary(msgspec.Struct):
 
 
 class Watch:
-    def __init__(self, site: Connection, options: WatchOptions, out: TextIO | None = None) -> None:
-        self._connection, self._options, self._out = site, options, out or sys.stdout
+    def __init__(self, connection: Connection, options: WatchOptions, out: TextIO | None = None) -> None:
+        self._connection, self._options, self._out = connection, options, out or sys.stdout
         self.stop = threading.Event()
         # A watch that ends has a verdict, which takes every record.
         self._records: deque[Record] = deque(maxlen=_MOST_RECORDS if options.duration is None else None)
         self._said: set[str] = set()
         self._poll = Poll()
         check_destination()
-        self._watcher = watcher_for(options, site)
+        self._watcher = watcher_for(options, connection)
 
     def close(self) -> None:
         self._watcher.close()
@@ -95,10 +95,10 @@ class Watch:
         """Each state is said once, when it begins."""
         poll = self._poll
         gpus = [gpu for node in poll.health for gpu in node.gpus]
-        silent = [f"{node.node}: health is unknown: {trouble}" for node in poll.health for trouble in node.troubles]
+        silent = [f"{node.node}: health is unknown: {problem}" for node in poll.health for problem in node.problems]
         lines = [
             *([f"Watching {len(gpus)} GPUs on {len(poll.health)} nodes."] if poll.has_health else []),
-            *self._troubles(poll.troubles),
+            *self._problems(poll.problems),
             *(
                 f"{gpu.node}: {gpu_name(gpu.gpu)} is unhealthy: {gpu.findings[0].text}"
                 for gpu in gpus
@@ -108,15 +108,15 @@ class Watch:
             *(f"{node}: testing, in campaign {item.plan.campaign}" for node, item in self._watcher.running.items()),
             *(f"{node}: {note}" for node, item in self._watcher.running.items() for note in item.plan.warnings),
             *silent[:_MOST_LINES],
-            *([f"And {len(silent[_MOST_LINES:])} more sources are silent."] if silent[_MOST_LINES:] else []),
+            *([f"And {len(silent[_MOST_LINES:])} more health sources did not answer."] if silent[_MOST_LINES:] else []),
         ]
         for line in (line for line in lines if line not in self._said):
             self._say(line)
         self._said = set(lines)
 
-    def _troubles(self, by_node: dict[str, str]) -> list[str]:
+    def _problems(self, by_node: dict[str, str]) -> list[str]:
         lines = [f"{node}: {text}" if node else text for node, text in by_node.items()]
-        return [*lines, *filter(None, [self._watcher.storage_trouble])]
+        return [*lines, *filter(None, [self._watcher.storage_problem])]
 
     def _finish_ended(self) -> bool:
         ended = self._watcher.collect()
@@ -161,7 +161,7 @@ class Watch:
             list(self._records),
             poll.health,
             poll.waiting | unfinished,
-            [*self._troubles(poll.troubles | watcher.lost), *filter(None, [watcher.config_error])],
+            [*self._problems(poll.problems | watcher.lost), *filter(None, [watcher.config_error])],
             failing=poll.failing,
             device=watcher.device,
             facts=(f"context {cluster.context}" if cluster else "this machine",),
@@ -184,7 +184,7 @@ def _sentence(row: Row) -> str:
 
 
 def _give_back_memory() -> None:
-    """A test leaves its picture of the cluster in cycles, and glibc keeps what its threads and report freed."""
+    """A test leaves its cache of the cluster in cycles, and glibc keeps what its threads and report freed."""
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -67,11 +67,11 @@ def request_for(options: Options, read_live_config: Callable[[str], Config]) -> 
     )
 
 
-def parse_options(kind: type[T], given: Mapping[str, Any], site: Connection) -> T:
+def parse_options(kind: type[T], given: Mapping[str, Any], connection: Connection) -> T:
     chosen = {
         name: _plain(value) for name, value in given.items() if value is not None or name not in kind.__struct_fields__
     }
-    return build(kind, site.defaults_for(kind) | chosen, "options")
+    return build(kind, connection.defaults_for(kind) | chosen, "options")
 
 
 def node_names(nodes: Nodes | None) -> tuple[str, ...]:

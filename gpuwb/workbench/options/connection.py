@@ -23,7 +23,7 @@ _SANDBOX_IMAGE = "gpuwb-node:sandbox"
 class Synced(NamedTuple):
     history: History
     # Why it is not up to date, if it is not.
-    trouble: str | None = None
+    problem: str | None = None
     # The names of the records that could not be read.
     passed_over: Sequence[str] = ()
 

@@ -22,30 +22,30 @@ from gpuwb.workbench.options.connection import Connection
 _log = logging.getLogger(__name__)
 
 
-def watcher_for(options: WatchOptions, site: Connection) -> Watcher:
+def watcher_for(options: WatchOptions, connection: Connection) -> Watcher:
     """Raises for whatever is wrong with the options, having changed nothing."""
-    if site.remote is None:
+    if connection.remote is None:
         given = ("selector", "device_config", "route", "tolerate", "quarantine", "new_nodes", "prometheus", "prune")
         if name := next((name for name in given if getattr(options, name)), None):
             raise UsageError(f"{name} needs a cluster, and this watch is local")
-        return MachineWatcher(site.history(), _settings(options, site, options.config))
-    amd = read_device_config(options.device_config, site.remote.api) if options.device_config else None
+        return MachineWatcher(connection.history(), _settings(options, connection, options.config))
+    amd = read_device_config(options.device_config, connection.remote.api) if options.device_config else None
     amd_config = f"configmap/{amd.namespace}/{amd.config_name}" if amd and amd.config_name else None
     settings, pods = (
-        _settings(options, site, options.config or amd_config),
-        replace(site.pod_settings(), route=options.route),
+        _settings(options, connection, options.config or amd_config),
+        replace(connection.pod_settings(), route=options.route),
     )
     if amd:
         settings, pods = _with_amds(settings, amd), replace(pods, log_host_path=amd.logs_location.host_path)
-    site.remote.require_installed()
-    site.history().check()
-    return FleetWatcher(site.remote, site.history(), settings, pods, prunes=options.prune)
+    connection.remote.require_installed()
+    connection.history().check()
+    return FleetWatcher(connection.remote, connection.history(), settings, pods, prunes=options.prune)
 
 
-def _settings(options: WatchOptions, site: Connection, config: str | None) -> WatchSettings:
+def _settings(options: WatchOptions, connection: Connection, config: str | None) -> WatchSettings:
     return WatchSettings(
         selector=options.selector,
-        read_config=functools.partial(load_config, config, site.read_live_config) if config else None,
+        read_config=functools.partial(load_config, config, connection.read_live_config) if config else None,
         recipe=options.recipe,
         timeout_s=options.timeout,
         device=options.device,

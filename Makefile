@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Or every process would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint gpu gpu-wheels bench clean
+.PHONY: demo lab test lint docs gpu gpu-wheels bench clean
 
 demo: $(INSTALLED)
 	$(BIN)/gpuwb demo
@@ -21,6 +21,9 @@ lint: $(INSTALLED)-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports --no-cache
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 clean:
 	rm -rf .venv .*_cache .hypothesis .wheels

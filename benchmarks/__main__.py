@@ -1,4 +1,4 @@
-"""Every benchmark behind docs/performance.md. All that they print is also kept in reports/bench.txt.
+"""Every benchmark behind docs/evidence/performance.md. All that they print is also kept in reports/bench.txt.
 
 python -m benchmarks [NAME ...]
 """

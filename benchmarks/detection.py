@@ -2,7 +2,7 @@
 
     python benchmarks/detection.py [--seeds 50] [--sound 200]
 
-Prints the table of docs/detection.md, and exits 1 if any GPU gets another verdict than its fault should give.
+Prints the table of docs/evidence/detection.md, and exits 1 if any GPU gets another verdict than its fault should give.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# What each GPU model is known to do. docs/recipes.md says which limits follow from these figures.
+# What each GPU model is known to do. docs/reference/recipes.md says which limits follow from these figures.
 #
 # Each figure stands under its provenance:
 #   measured      by gpuwb on that model; none is yet

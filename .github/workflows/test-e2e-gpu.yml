@@ -1,4 +1,4 @@
-# The end-to-end suite on a real GPU. docs/gpu-ci.md prepares the runner.
+# The end-to-end suite on a real GPU. docs/development/gpu-ci.md prepares the runner.
 # A self-hosted runner executes whatever the chosen ref holds, so nothing but a person may start this.
 name: test-e2e-gpu
 

@@ -115,10 +115,7 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
     def plan(self, recipe: str | Path | None = None, **options: Any) -> Plan:
         """Which nodes a campaign would test, in what order, and why not the others. It changes nothing.
 
-        What to test: nodes (names or a DataFrame), selector, pool, gpus, expect_gpus, tolerate.
-        How: config, iterations, stop_on_failure, timeout, device, dialect, campaign (its name).
-        Limits: wait, max_nodes, max_per_group, group_by, gpu_hours, deadline, max_failures, allow_skipped.
-        Afterwards: quarantine, max_quarantined.
+        The options are the flags of `gpuwb run`, with `_` for `-`. `nodes` takes names or a DataFrame.
         """
         chosen = parse_options(Options, {"recipe": recipe, **options}, self._connection)
         request = request_for(chosen, self._connection.read_live_config)

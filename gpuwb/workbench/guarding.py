@@ -19,10 +19,8 @@ class Guarding:
     def watch(self, duration: float = 0, **options: Any) -> Analysis:
         """Test each GPU that has turned unhealthy, once. Makes one pass, or polls for `duration` seconds.
 
-        What: selector, config, device_config, recipe, timeout, device, dialect, route, tolerate, new_nodes.
-        Limits: interval, cooldown, max_nodes, max_unhealthy, quarantine, max_quarantined.
-        Health: prometheus, exporter_selector, exporter_port, requests_per_second.
-        Output: reports (a folder for a page of each test), summary (a JSON file), listen (HOST:PORT), prune.
+        The options are the flags of `gpuwb watch`, with `_` for `-`. Also `reports`, a folder for a page of each test,
+        and `summary`, a JSON file for the verdict and the rows.
         """
         return Watch(
             self._connection, parse_options(WatchOptions, {"duration": duration, **options}, self._connection)

@@ -13,7 +13,7 @@ from gpuwb.model.results.cases import Backend, Case
 from gpuwb.runner.engine.run import run_test
 from tests.run_specs import H100, measured, spec_for, verdicts
 
-MANUAL = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/recipes.md").read_text()
 PCIE = "actions: [{kind: pcie, seconds: 1}]\n"
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.commands import BIN, ROOT
 from tests.in_process import called
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+WITH_OWN_SANDBOX = ("docs/tutorial.md", "docs/reference/sandbox.md")
 
 
 def examples(page):
@@ -34,8 +36,7 @@ def shell(programs, tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_run(page, shell, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    # The sandbox's own page starts and stops one.
-    for name in ["PATH"] if page == "docs/sandbox.md" else shell:
+    for name in ["PATH"] if page in WITH_OWN_SANDBOX else shell:
         monkeypatch.setenv(name, shell[name])
     checked = r'{ \1; } && status=0 || status=$?; test "$status" = \2'
     scripts = {
@@ -47,8 +48,13 @@ def test_the_examples_run(page, shell, tmp_path, monkeypatch):
         assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
         exec(compile(scripts["python"], page, "exec"), {})
     finally:
-        if page == "docs/sandbox.md":
+        if page in WITH_OWN_SANDBOX:
             called("sandbox", "down")
+
+
+def test_the_generated_reference_is_up_to_date():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -35,14 +35,17 @@ class Plan:
 
     @property
     def campaign(self) -> str:
+        """The campaign's name."""
         return self._data.campaign
 
     @property
     def gpu_hours(self) -> float:
+        """The estimated cost."""
         return self._data.gpu_hours
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """What to know before starting it."""
         return self._data.warnings
 
     def table(self) -> pd.DataFrame:
@@ -77,10 +80,12 @@ class Campaign:
 
     @property
     def id(self) -> str:
+        """The campaign's name."""
         return self._launch.data.campaign
 
     @property
     def done(self) -> bool:
+        """Whether it has ended."""
         return not self._is_detached and self._execution.join(0)
 
     def progress(self) -> pd.DataFrame:

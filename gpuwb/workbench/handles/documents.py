@@ -102,6 +102,7 @@ class Analysis(Document):
 
     @property
     def exit_status(self) -> int:
+        """0 for pass and warn, 1 for fail, 3 if too little is known."""
         return self._dashboard.verdict.exit_status
 
     @property

@@ -37,6 +37,7 @@ class Result(Document):
 
     @property
     def campaign(self) -> str:
+        """The campaign's name."""
         return self._plan.campaign
 
     @property
@@ -61,12 +62,15 @@ class Result(Document):
         return super().tables() | {"measurements": self.measurements()}
 
     def show_verdict(self) -> Panel:
+        """The verdict, and what needs action."""
         return Panel(*sections.verdict(self._plan, self._records, dry_run=self._dry_run, broke=self._broke))
 
     def show_grid(self) -> Panel:
+        """The grid of nodes and GPUs."""
         return figures.grid(self._records)
 
     def show_values(self) -> Panel:
+        """Each value beside its limit."""
         if not any(result.actions for record in self._records for result in record.gpus):
             return Panel()
         return self._titled("Values and limits", *figures.rates(self._records), sections.values(self._records))
@@ -88,6 +92,7 @@ class Result(Document):
         return self._titled("Node by node", *notes, *blocks) if blocks else Panel()
 
     def show_gpus(self) -> Panel:
+        """Hardware and drivers, and a row for each GPU."""
         if not self._records:
             return Panel()
         settings = hardware.setting_rows(self._records)
@@ -95,6 +100,7 @@ class Result(Document):
         return Panel(*first, *self._titled("All GPUs", sections.results(self._records)).blocks)
 
     def show_events(self) -> Panel:
+        """The campaign's Events."""
         return (
             self._titled("Events", sections.events(self._events)) if self._plan.context and self._records else Panel()
         )

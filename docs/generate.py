@@ -21,9 +21,10 @@ gpuwb --help
 gpuwb nodes -l rack=r17 -o json
 ```
 
-As in kubectl, `--context`, `-n` and `-o table|json|csv` may come before or after the command. They are left out below. Rows go to
-standard output, and everything else to standard error. An empty `--context`, `-n`, `-l` or campaign name is refused, so that an
-unset shell variable cannot change what a command acts on. `gpuwb --install-completion` sets up your shell.
+As in kubectl, `--context`, `-n` and `-o table|json|csv` may come before or after the command. They are left out below.
+Rows go to standard output, and everything else to standard error. An empty `--context`, `-n`, `-l` or campaign name is
+refused, so that an unset shell variable cannot change what a command acts on.
+`gpuwb --install-completion` sets up your shell.
 
 | Exit status | Means |
 |---|---|
@@ -41,9 +42,9 @@ wb = gpuwb.connect()  # or gpuwb.local(), for this machine
 wb.nodes(selector="rack=r17")
 ```
 
-Most [commands](commands.md) are a method of the same name. Listings are pandas DataFrames, and results display themselves in
-Jupyter. Every error is a `gpuwb.GpuwbError`: a `UsageError`, a `ClusterError`, or the `CampaignFailedError` of `raise_for`.
-Each notebook explains its parameters in its first code cell."""
+Most [commands](commands.md) are a method of the same name. Listings are pandas DataFrames, and results display
+themselves in Jupyter. Every error is a `gpuwb.GpuwbError`: a `UsageError`, a `ClusterError`, or the
+`CampaignFailedError` of `raise_for`. Each notebook explains its parameters in its first code cell."""
 
 
 def pages() -> dict[Path, str]:

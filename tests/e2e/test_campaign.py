@@ -1,4 +1,4 @@
-"""From `install` to `uninstall` on a real device, by the commands alone. docs/development/gpu-ci.md lists the E2E_ variables."""
+"""From `install` to `uninstall` on a real device. docs/development/gpu-ci.md lists the E2E_ variables."""
 
 import fcntl
 import os

@@ -1,6 +1,6 @@
 name: peer
 description: >-
-  Checked copies between every pair of GPUs. The GPU that the bad pairs share is blamed.
+  Checked copies between every pair of GPUs. If several pairs fail, the GPU common to them fails.
 aliases: [pbqt_single]
 actions:
   - {kind: peer, seconds: 30}

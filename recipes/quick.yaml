@@ -1,6 +1,6 @@
 name: quick
 description: >-
-  A check before a job starts. Checked matrix products in fp32 and fp16, every SM's units, and every memory pattern once.
+  A check before a job starts. Checked matrix products in fp32 and fp16, each multiprocessor's arithmetic units, and every memory pattern once.
 aliases: [levels/rvs_level_1]
 actions:
   - {kind: gemm, precision: fp32, seconds: 1}

@@ -39,7 +39,7 @@ def run(
     output: flags.Output = Format.TABLE,
     **options: Any,
 ) -> None:
-    """Test nodes' GPUs, and write a report. It executes the campaign notebook."""
+    """Test GPUs, and write a report. With no --node or -l, every GPU node is tested."""
     # These are the notebook's parameters, under the same names.
     values = options | {"recipe": recipe, "nodes": options["nodes"] or None, "local": local, "dry_run": dry_run}
     values |= {"context": context, "namespace": namespace}

@@ -31,7 +31,7 @@ def check(
     output: flags.Output = Format.TABLE,
     **options: Any,
 ) -> None:
-    """Test this machine's GPUs, with no notebook. This is what a campaign's Jobs and pre-start checks execute."""
+    """Test this machine's GPUs, without a report. This is what a campaign's Jobs and pre-start checks execute."""
     from gpuwb.cluster.jobs.job import PAYLOAD_VARIABLE
     from gpuwb.cluster.jobs.pre_start import OnError
     from gpuwb.files.fields import build, split_names

@@ -76,7 +76,8 @@ def _flag(kind: type[Struct], name: str) -> inspect.Parameter:
 
 
 Publish = Annotated[
-    str | None, typer.Option(callback=_set_publish, help="Copy reports and records to a folder, gs://, s3:// or az://.")
+    str | None,
+    typer.Option(callback=_set_publish, help="Copy reports and JSON results to a folder, gs://, s3:// or az://."),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print the rows.")]
 Context = Annotated[str | None, typer.Option("--context", callback=_not_blank, help="The kubeconfig context.")]

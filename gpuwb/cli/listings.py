@@ -11,7 +11,7 @@ from gpuwb.cli.flags import workbench
 from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame
 
 app = typer.Typer()
-config_app = typer.Typer(help="AMD's test configuration.", no_args_is_help=True)
+config_app = typer.Typer(help="Show a configuration of AMD's test runner.", no_args_is_help=True)
 
 
 @app.command()

@@ -29,7 +29,7 @@ def _known_format(output: str) -> str:
 WorkbenchImage = Annotated[
     str | None, typer.Option(envvar="GPUWB_WORKBENCH_IMAGE", help="The image of this pod, which has Jupyter.")
 ]
-Bucket = Annotated[str | None, typer.Option(help="Copy reports and records to this bucket's URL.")]
+Bucket = Annotated[str | None, typer.Option(help="Copy reports and JSON results to this bucket's URL.")]
 Secrets = Annotated[
     list[str] | None, typer.Option("--env-secret", help="A Secret of variables, such as a bucket's key.")
 ]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 # What a terminal shows of a result's row. JSON and CSV always have every column.
 RESULT_BRIEF = ("node", "gpu", "uuid", "recipe", "device", "verdict", "reason")
+_HEADINGS = {"cannot_return": "blocked_daemonsets", "cleared": "failed_runs"}
 
 
 class Format(StrEnum):
@@ -43,7 +44,7 @@ def print_rows(rows: Sequence[Row], columns: Sequence[str], output: Format, brie
 
 
 def _print_table(rows: Sequence[Row], columns: Sequence[str]) -> None:
-    lines = [[name.upper() for name in columns]]
+    lines = [[_HEADINGS.get(name, name).upper() for name in columns]]
     lines += [[printable(cell_text(row.get(name))) or "-" for name in columns] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

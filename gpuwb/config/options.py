@@ -41,7 +41,7 @@ _Config = Annotated[
         field=("AMD test config", "a file, or configmap/NAME"),
     ),
 ]
-_Device = Annotated[Backend | None, About("cuda (NVIDIA or AMD GPUs; the default), cpu or sim.")]
+_Device = Annotated[Backend | None, About("cuda (NVIDIA or AMD GPUs), cpu or sim. Default: cuda; in the sandbox, sim.")]
 _Dialect = Annotated[Dialect | None, About("Names of labels and Events: gpuwb, amd or amd-1.4.")]
 _Tolerate = Annotated[
     tuple[str, ...],
@@ -70,7 +70,9 @@ class Options(Struct, frozen=True, kw_only=True):
         tuple[str, ...] | None,
         About("Only these GPUs, by host index or UUID: 0,2.", field=("GPUs by index or UUID", "0,2")),
     ] = None
-    iterations: Annotated[int | None, About("How many times to run the recipe.", field=("Iterations", "1"))] = None
+    iterations: Annotated[
+        int | None, About("How many times to run the recipe. Default: 1.", field=("Iterations", "1"))
+    ] = None
     stop_on_failure: Annotated[
         bool | None, About("Stop after an iteration in which a GPU fails.", ("--stop-on-failure/--keep-going",))
     ] = None
@@ -117,12 +119,15 @@ class WatchOptions(Struct, frozen=True, kw_only=True):
     timeout: _Timeout = None
     device: _Device = None
     dialect: _Dialect = None
-    route: Annotated[Route | None, About(f"How a pod reaches a withdrawn GPU: {', '.join(Route)}.")] = None
+    route: Annotated[
+        Route | None, About(f"How a test reaches a GPU that is no longer allocatable: {', '.join(Route)}.")
+    ] = None
     tolerate: _Tolerate = ()
     max_nodes: Annotated[_Count, About("Nodes to test at once.")] = 10
-    max_unhealthy: Annotated[_Count | None, About("Start no test if more nodes than this turn unhealthy at once.")] = (
-        None
-    )
+    max_unhealthy: Annotated[
+        _Count | None,
+        About("Start no test if more nodes than this turn unhealthy at once. Default: 25% of the nodes, from 2 to 20."),
+    ] = None
     quarantine: _Quarantine = False
     max_quarantined: _MaxQuarantined = 3
     new_nodes: Annotated[str | None, About("Run this recipe on each node that joins the cluster.")] = None
@@ -132,7 +137,9 @@ class WatchOptions(Struct, frozen=True, kw_only=True):
     ] = None
     exporter_port: Annotated[int | None, About("The exporters' port, if it is not 9400 (NVIDIA) or 5000 (AMD).")] = None
     requests_per_second: Annotated[float, About("The most exporters to scrape in a second.")] = 50
-    prune: Annotated[bool, About("Prune old records. Use it only if GPUWB_HOME is on a persistent volume.")] = False
+    prune: Annotated[
+        bool, About("Delete old results from the cluster. Use it only if GPUWB_HOME is on a persistent volume.")
+    ] = False
     listen: Annotated[str | None, About("Serve /healthz and /metrics at [HOST:]PORT.")] = None
     reports: Annotated[str | None, About("A folder for a page of each test.", ())] = None
     summary: Annotated[str | None, About("A JSON file for the verdict and the rows.", ())] = None

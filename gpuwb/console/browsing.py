@@ -72,9 +72,5 @@ class Events:
 
 
 def _scope(state: ConsoleState, picker: Picker) -> Html:
-    everything = (
-        "Every GPU node. Pick some under Fleet to narrow this."
-        if state.connection.remote
-        else "Check this machine, not a cluster."
-    )
+    everything = "Every GPU node. Pick some under Fleet to narrow this." if state.connection.remote else "This machine."
     return Html(parts.paragraph(picker.sentence or everything))

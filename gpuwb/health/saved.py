@@ -43,7 +43,9 @@ def read_saved(paths: Sequence[str | Path]) -> list[GpuHealth]:
     hosts = {said.node for said in observations}
     cards = merge(observations)
     if vanished := sorted(host for host in hosts - {card.node for card in cards} if host):
-        _log.warning("the evidence from %s was joined to cards that another file puts on another host", vanished[0])
+        _log.warning(
+            "the evidence from %s was matched to GPUs that another file places on a different host", vanished[0]
+        )
     return [card.conclude() for card in cards]
 
 

@@ -38,7 +38,7 @@ class Scope:
     withdrawn: set[str] = field(default_factory=set)
 
     def narrow(self, rows: Sequence[Row], placeholder: Row) -> list[Row]:
-        """The rows in scope, and `stand_in` for each GPU that has none."""
+        """The rows in scope, and `placeholder` for each GPU that has none."""
         on_node: dict[str, list[Row]] = defaultdict(list)
         for row in rows:
             if row["node"] in self.counts and self._holds(row):

@@ -40,7 +40,7 @@ def test_a_sound_gpu_passes_every_action(machine, monkeypatch):
     by_name = {result.action: result for result in row.actions}
     assert measured(by_name["gemm-fp8"], "checked_products").value == 48
     assert measured(by_name["memory"], "memory_covered").value >= 95
-    assert "no speed limit applies" in measured(by_name["bandwidth"], "copy_rate").note
+    assert "speed not judged" in measured(by_name["bandwidth"], "copy_rate").note
     assert measured(by_name["pcie"], "host_to_device_rate").value == 50
     assert measured(by_name["power"], "power_against_limit").value == 98.57
     assert by_name["power"].telemetry[0].slowdown == ("power_cap",)
@@ -200,7 +200,7 @@ def test_a_mig_slice_is_tested_for_answers_with_no_speed_limit(machine):
     [row] = run([brief("bandwidth"), brief("power")]).gpus
 
     assert (row.gpu.uuid, row.verdict) == (uuid, "pass")
-    assert measured(row.actions[0], "copy_rate").note == "no speed limit applies to a MIG slice"
+    assert measured(row.actions[0], "copy_rate").note == "speed not judged on a MIG slice"
     assert row.actions[1].verdict == "not_applicable"
 
 

@@ -151,4 +151,4 @@ def test_an_unknown_model_is_tested_for_answers_and_says_that_no_speed_limit_app
     simulate(None, Fault.WRONG_PRODUCT, model="NVIDIA Z900")
     sound, wrong = run_test(spec_for("quick")).gpus
     assert verdicts([sound, wrong]) == ["pass", "fail"]
-    assert "no speed limit applies" in measured(sound.actions[0], "fp32_rate").note
+    assert "speed not judged" in measured(sound.actions[0], "fp32_rate").note

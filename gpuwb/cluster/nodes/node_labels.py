@@ -71,8 +71,8 @@ def running_labels(dialect: Dialect, recipe: str, indexes: Iterable[int]) -> lis
         # The 63 characters count from after the slash.
         return [keys.RUNNING + shorten(recipe, 63 - len(keys.RUNNING.partition("/")[2]))]
 
-    def key(stem: str, termination: str) -> str:
-        return stem + shorten(recipe.lower(), 63 - len(stem) - len(termination)) + termination
+    def key(stem: str, suffix: str) -> str:
+        return stem + shorten(recipe.lower(), 63 - len(stem) - len(suffix)) + suffix
 
     return [key(keys.AMD_RUNNING, ""), *(key(keys.AMD_RUNNING_GPU, f".gpu{index}") for index in indexes)]
 

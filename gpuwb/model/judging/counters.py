@@ -41,7 +41,9 @@ def judge_counters(measured: Measurements, seconds: float | None) -> None:
     if uncorrectable is None:
         measured.show("new_uncorrectable_errors", None, note=why_unread)
     else:
-        measured.count("new_uncorrectable_errors", uncorrectable, Verdict.FAIL, "any new one loses data")
+        measured.count(
+            "new_uncorrectable_errors", uncorrectable, Verdict.FAIL, "any uncorrectable error fails the test"
+        )
     if uncorrectable:
         sentence = f"uncorrectable memory errors grew by {uncorrectable} under load"
         measured.find(Verdict.FAIL, sentence, REPLACE, Cause.UNCORRECTABLE_ERROR)

@@ -89,7 +89,7 @@ def _judge_speed(measured: Measurements, rates: Sequence[tuple[_Pair, float]]) -
     # Pairs that are slow through another GPU's fault are left out of this one's figure.
     if counted := [rate for pair, rate in rates if uuid in pair and (pair in own or pair not in slow)]:
         what = f"copies with {_partners(measured, own)} ran at"
-        measured.hold_to(bounds, "peer_rate", min(counted), what, _LINKS, "no speed limit applies to these links")
+        measured.hold_to(bounds, "peer_rate", min(counted), what, _LINKS, "speed not judged for these links")
     # Its best pair is what counts: on a machine with bridges or two sockets, every GPU has slow pairs too.
     best = max((rate for pair, rate in rates if uuid in pair), default=None)
     if best and (others := [rate for pair, rate in rates if uuid not in pair]):

@@ -85,7 +85,7 @@ def _judge_speed(measured: Measurements, name: str) -> None:
         return
     # A chosen size or a pulse is not the steady load that the models' figures describe.
     if measured.action.pulse_s or (measured.action.size and not isinstance(measured.bounds(name), SiteLimit)):
-        measured.show(name, rate, note="no speed limit applies to pulses or to a chosen size")
+        measured.show(name, rate, note="speed not judged under pulses or with a chosen size")
     else:
         what, step = _slowness(measured, _SPEEDS.get(name, "the sustained rate is"))
         otherwise = _line_rate_bounds(measured.evidence.link) if is_link else None
@@ -160,8 +160,8 @@ def _is_comparable(measured: Measurements, other: Measurements) -> bool:
 
 def _why_no_limit(measured: Measurements) -> str:
     if is_slice(measured.gpu):
-        return "no speed limit applies to a MIG slice"
-    return f"no speed limit applies: none is known for {measured.gpu.model or 'this model'}"
+        return "speed not judged on a MIG slice"
+    return f"speed not judged: no minimum is known for {measured.gpu.model or 'this model'}"
 
 
 def _line_rate_bounds(link: Link | None) -> Bounds | None:

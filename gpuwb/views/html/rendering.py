@@ -12,6 +12,9 @@ import jinja2
 from gpuwb.model.results.records import Limit
 from gpuwb.views.html.style import FONT, LOOKS, look_of
 
+_PLAIN_NAMES = {"against like gpus": "relative to same-model GPUs", "time slowed": "time throttled"}
+_PLAIN_NAMES |= {"last against first": "rate at the end, relative to the start", "pcie": "PCIe", "nvlink": "NVLink"}
+
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(**values)
@@ -62,5 +65,14 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": number, "moment": moment, "counted": count, "bounds": _bounds}
+    environment.filters["measurement"] = _measurement
     environment.globals |= {"LOOKS": LOOKS, "FONT": FONT, "look_of": look_of}
     return environment
+
+
+def _measurement(name: str) -> str:
+    """The names are stored in records and written in recipes, so only what a page shows can be plainer."""
+    shown = name.replace("_", " ")
+    for stored, plain in _PLAIN_NAMES.items():
+        shown = shown.replace(stored, plain)
+    return shown

@@ -128,7 +128,8 @@ def plan_sentence(data: PlanData) -> str:
     parts = [f"{count(intents[Intent.TEST] + intents[Intent.WAIT], 'node')} to test"]
     parts += [f"{intents[Intent.WAIT]:,} of them after a wait"] if intents[Intent.WAIT] else []
     parts += [f"{intents[Intent.SKIP]:,} skipped"] if intents[Intent.SKIP] else []
-    cost = f" About {data.gpu_hours:,.2f} GPU-hours, ending about {moment(data.ends)}." if data.ends else ""
+    hours = f"About {data.gpu_hours:,.2f}" if data.gpu_hours >= 0.01 else "Under 0.01"
+    cost = f" {hours} GPU-hours, ending about {moment(data.ends)}." if data.ends else ""
     end = f" It stops by {moment(data.limits.deadline)} at the latest." if data.limits.deadline else ""
     return f"Campaign {data.campaign} on {where}, device {data.device}: {', '.join(parts)}.{cost}{end}"
 

@@ -1,4 +1,4 @@
-"""A plan at its site: checking it, starting it, and reading what came of it. `Plan` is its public face."""
+"""A plan and its connection: checking it, starting it, and reading what came of it. `Plan` is its public face."""
 
 import logging
 from dataclasses import dataclass

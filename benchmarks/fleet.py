@@ -26,12 +26,14 @@ import gpuwb
 from benchmarks import fleet_objects
 from benchmarks.usage import cost
 from gpuwb.campaign.execution.launching import Launcher
-from gpuwb.campaign.planning.planner import plan_cluster
+from gpuwb.campaign.planning.planner import plan_nodes
 from gpuwb.cluster.client.api import EVENTS, JOBS, LEASES, NODES, PODS, Api
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.informer import Informer
 from gpuwb.cluster.client.objects import Job, Pod
 from gpuwb.cluster.jobs.job import JOB_NAME_LABEL, JobPayload, PodSettings, job_manifest
+from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.cluster.results.record_store import deposit
 from gpuwb.config.options import Options
 from gpuwb.model.results.records import Origin
@@ -159,7 +161,8 @@ class _InstantAgent:
 
 
 def _assignments(cluster: Cluster, name: str) -> list[JobPayload]:
-    plan = plan_cluster(cluster, request_for(Options(recipe="mem", campaign=name), cluster.read_config))
+    request = request_for(Options(recipe="mem", campaign=name), cluster.read_config)
+    plan = plan_nodes(cluster, request, each_node(cluster.api), Tenants(), {})
     return [Launcher(cluster, plan, None).payload(step, None) for step in plan.steps]
 
 

@@ -1,55 +1,158 @@
-"""Faults: each from a GPU's first failure to whatever closed it."""
+"""Faults: each from a GPU's first failure to whatever closed it. The history tells the story, the status its end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
+from gpuwb.health.rules.observations import filled
+from gpuwb.health.status.gpu import GpuStatus, Status
+from gpuwb.health.status.node import NodeStatus
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
+from gpuwb.model.gpus.identity import same_slot
+from gpuwb.model.nodes.failure_log import FailureLogs
+from gpuwb.model.nodes.failures import OpenFinding, Pass, outcome_of
 from gpuwb.model.recipes.limits import is_slice
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.journal import Entry, Happening
+from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.rows import Row
+
+FIXED, REMOVED = "fixed", "removed"
+_STATES = ("new", "open", Status.NOT_RETESTED, REMOVED, FIXED)
+
+
+class Present(NamedTuple):
+    """What the cluster says today. It knows of failures and fixes whose records a history may lack."""
+
+    nodes: Sequence[NodeStatus] = ()
+    logs: FailureLogs = FailureLogs()
+
+    @property
+    def gpus(self) -> list[GpuStatus]:
+        return [gpu for node in self.nodes for gpu in node.gpus]
+
+
+class _End(NamedTuple):
+    time: datetime
+    by: str
+    state: str = FIXED
 
 
 @dataclass
 class Fault:
-    failures: list[Reading]
-    closed: datetime | None = None
-    closed_by: str | None = None
+    gpu: Gpu
+    node: str
+    failures: list[OpenFinding] = field(default_factory=list)
+    # None while it is open.
+    end: _End | None = None
+    next_step: str = ""
 
     @property
     def opened(self) -> datetime:
         return self.failures[0].time
 
+    @property
+    def is_settled(self) -> bool:
+        return self.end is not None and self.end.state != Status.NOT_RETESTED
 
-def find_faults(history: History, device: Backend, entries: Sequence[Entry]) -> list[Fault]:
+
+def find_faults(history: History, device: Backend, entries: Sequence[Entry], present: Present) -> list[Fault]:
     """Oldest first. Failures of one GPU with no fix between them are one fault."""
+    faults = list(_recorded(history, device, entries, present.logs))
+    latest = {_key(fault.gpu.uuid, fault.node, fault.gpu.index): fault for fault in faults}
+    for node in present.nodes:
+        for log in node.removed:
+            if (fault := latest.get(log.key)) and not fault.is_settled:
+                fault.end = _End(node.facts.now, f"the GPU is no longer in {node.facts.name}", REMOVED)
+        for gpu in (gpu for gpu in node.gpus if gpu.facts.failures):
+            first = gpu.facts.failures[0][0]
+            faults += _as_it_is_now(latest.get(_key(first.uuid, first.node, first.index)), gpu, node.facts.name)
+    return sorted(faults, key=lambda fault: fault.opened)
+
+
+def fault_rows(faults: Iterable[Fault], since: datetime) -> list[Row]:
+    """New ones first, then the older open ones, then the closed."""
+    rows = []
+    for fault in faults:
+        last, end, gpu = fault.failures[-1], fault.end, fault.gpu
+        state = str(end.state) if end else "new" if fault.opened >= since else "open"
+        rows.append(
+            {"state": state, "node": fault.node, "gpu": gpu.index, "uuid": gpu.uuid, "model": gpu.model}
+            | {"opened": fault.opened, "closed": end and end.time, "closed_by": end and end.by}
+            | {"failures": len(fault.failures), "recipe": last.recipe, "reason": last.reason}
+            | {"next_step": fault.next_step or last.next_step, "simulated": last.simulated}
+        )
+    return sorted(rows, key=lambda row: _STATES.index(row["state"]))
+
+
+def as_finding(reading: Reading) -> OpenFinding:
+    same = {name: getattr(reading, name) for name in ("run", "recipe", "time", "verdict", "reason", "lasting", "node")}
+    gpu, is_simulated = reading.gpu, reading.device is Backend.SIM
+    return OpenFinding(
+        **same,
+        uuid=gpu.uuid,
+        index=gpu.index,
+        on_slice=is_slice(gpu),
+        next_step=reading.next_step,
+        simulated=is_simulated,
+    )
+
+
+def as_passes(readings: Iterable[Reading]) -> list[Pass]:
+    passed = (one for one in readings if one.verdict.is_success and one.gpu.uuid)
+    return [Pass(recipe=one.recipe, time=one.time, node=one.node, uuid=one.gpu.uuid) for one in passed]
+
+
+def _key(uuid: str | None, node: str, index: int | None) -> object:
+    return uuid or (node, index)
+
+
+def _as_it_is_now(fault: Fault | None, gpu: GpuStatus, node: str) -> list[Fault]:
+    """Brings the card's latest fault up to date. Returns a new one where the history has none."""
+    facts = gpu.facts
+    unsettled = [(failure, outcome) for failure, outcome in facts.failures if not outcome.is_fixed]
+    if not unsettled:
+        return []
+    is_known = fault is not None and not (fault.end and fault.end.time < unsettled[0][0].time)
+    current = fault if fault and is_known else Fault(gpu.health.gpu, node, [failure for failure, _ in unsettled])
+    released = max((outcome.closed for _, outcome in unsettled if outcome.closed), default=None)
+    current.end = _End(released, "released", Status.NOT_RETESTED) if released and not facts.open_failures else None
+    current.gpu, current.node, current.next_step = filled(gpu.health.gpu, current.gpu), node, gpu.next_step
+    return [] if is_known else [current]
+
+
+def _recorded(history: History, device: Backend, entries: Sequence[Entry], logs: FailureLogs) -> Iterator[Fault]:
     failures = history.failures(device)
     if not failures:
-        return []
+        return
     by_card: dict[object, list[Reading]] = defaultdict(list)
     for failure in failures:
-        by_card[failure.gpu.uuid or (failure.node, failure.gpu.index)].append(failure)
+        by_card[_key(failure.gpu.uuid, failure.node, failure.gpu.index)].append(failure)
     nodes = sorted({failure.node for failure in failures})
     uuids = sorted({failure.gpu.uuid for failure in failures if failure.gpu.uuid})
     on_node = _grouped(history.readings(nodes=nodes, device=device, since=failures[0].time), "node")
     of_card = _grouped(history.readings(uuids=uuids, device=device, since=failures[0].time), "uuid")
     releases = [entry for entry in entries if entry.happening is Happening.RELEASED]
-    faults = []
     for series in by_card.values():
         own, fault = of_card[series[0].gpu.uuid], None
+        log = logs.by_key.get(series[0].gpu.uuid or "") or logs.by_key.get(f"node/{series[0].node}")
+        passes, own_releases = (
+            [*as_passes(own), *(log.passes if log else ())],
+            [*releases, *(log.releases if log else ())],
+        )
         for failure in series:
-            if fault is None or (fault.closed and fault.closed < failure.time):
-                faults.append(fault := Fault([]))
-            ending = min(_terminations(failure, own, on_node[failure.node], releases), default=None)
-            # It is over once each of its failures is.
-            if ending is None or (fault.failures and fault.closed is None):
-                fault.closed = fault.closed_by = None
-            elif fault.closed is None or ending[0] > fault.closed:
-                fault.closed, fault.closed_by = ending
-            fault.failures.append(failure)
-    return sorted(faults, key=lambda fault: fault.opened)
+            if fault is None or (fault.end and fault.end.time < failure.time):
+                yield (fault := Fault(failure.gpu, failure.node))
+            end = _end_of(failure, own, on_node[failure.node], passes, own_releases)
+            # It is over once each of its failures is, and fixed once each has been retested.
+            is_open = end is None or (fault.failures and fault.end is None)
+            ends = filter(None, (fault.end, end))
+            fault.end = None if is_open else max(ends, key=lambda one: (one.state != FIXED, one.time))
+            fault.gpu, fault.node = failure.gpu, failure.node
+            fault.failures.append(as_finding(failure))
 
 
 def _grouped(readings: Iterable[Reading], key: str) -> dict[str | None, list[Reading]]:
@@ -59,37 +162,38 @@ def _grouped(readings: Iterable[Reading], key: str) -> dict[str | None, list[Rea
     return groups
 
 
-def _terminations(
-    failure: Reading, own: Sequence[Reading], on_node: Sequence[Reading], releases: Sequence[Entry]
-) -> Iterable[tuple[datetime, str]]:
-    gpu = failure.gpu
-    for entry in releases:
-        concerns = entry.uuid == gpu.uuid if entry.uuid else entry.node == failure.node
-        if concerns and entry.time > failure.time:
-            yield entry.time, "released"
-    if gpu.uuid is None:
-        yield from _whole_passes(failure, on_node)
-        return
-    for later in () if failure.lasting else own:
-        if later.time > failure.time and later.recipe == failure.recipe and later.verdict.is_success:
-            yield later.time, f"passed {failure.recipe} again"
+def _end_of(
+    failure: Reading, own: Sequence[Reading], on_node: Sequence[Reading], passes: list[Pass], releases: list[Entry]
+) -> _End | None:
+    finding = as_finding(failure)
+    outcome = outcome_of(finding, passes + (_whole_passes(failure, on_node) if finding.is_of_node else []), releases)
+    passed = f"passed {failure.recipe} again" if failure.gpu.uuid else f"the whole node passed {failure.recipe}"
+    by = "released" if outcome.is_released else passed
+    state = FIXED if outcome.is_retested else Status.NOT_RETESTED
+    closed = _End(outcome.closed, by, state) if outcome.closed else None
+    ends = filter(None, (closed, *_replacements(failure, own, on_node)))
+    return min(ends, key=lambda end: (end.state != FIXED, end.time), default=None)
+
+
+def _replacements(failure: Reading, own: Sequence[Reading], on_node: Sequence[Reading]) -> Iterator[_End]:
     # A card that was only moved is still at fault, and a lost one's neighbours take over its index.
-    last_seen = max(reading.time for reading in own or [failure])
+    gpu, last_seen = failure.gpu, max(reading.time for reading in own or [failure])
     neighbours = {reading.gpu.uuid for reading in on_node if reading.time <= last_seen}
     for later in on_node if own[-1:] and own[-1].node == failure.node else ():
-        is_in_its_slot = later.gpu.pci == gpu.pci if gpu.pci else gpu.index is not None and later.gpu.index == gpu.index
-        # Slices of one card share its address, and get new UUIDs whenever it is divided anew.
+        # Slices of one card share its address, and get new UUIDs whenever it is divided again.
         is_same_card = is_slice(gpu) or is_slice(later.gpu) or (gpu.serial and gpu.serial == later.gpu.serial)
-        if is_in_its_slot and not is_same_card and later.verdict.is_success and later.gpu.uuid not in neighbours:
-            yield later.time, "the GPU was replaced"
+        is_new = same_slot(gpu, later.gpu) and not is_same_card and later.gpu.uuid not in neighbours
+        if is_new and later.verdict.is_success:
+            yield _End(later.time, "the GPU was replaced")
 
 
-def _whole_passes(failure: Reading, on_node: Sequence[Reading]) -> Iterable[tuple[datetime, str]]:
+def _whole_passes(failure: Reading, on_node: Sequence[Reading]) -> list[Pass]:
     """A card that never gave its name is back when a run passes as many as the failed run answered for."""
     runs: dict[str, list[Reading]] = defaultdict(list)
     for reading in on_node:
         runs[reading.run].append(reading)
-    for rows in runs.values():
-        is_later = rows[0].time > failure.time and rows[0].recipe == failure.recipe
-        if is_later and len(rows) >= len(runs[failure.run]) and all(row.verdict.is_success for row in rows):
-            yield rows[0].time, f"the whole node passed {failure.recipe}"
+    return [
+        Pass(recipe=rows[0].recipe, time=rows[0].time, node=rows[0].node)
+        for rows in runs.values()
+        if len(rows) >= len(runs[failure.run]) and all(row.verdict.is_success for row in rows)
+    ]

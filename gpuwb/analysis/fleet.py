@@ -1,12 +1,13 @@
 """A fleet over a period: its faults, coverage, repeat offenders, drift and GPU-hours."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from gpuwb.analysis import comparison
-from gpuwb.analysis.faults import Fault, find_faults
+from gpuwb.analysis.faults import REMOVED, Fault, Present, fault_rows, find_faults
+from gpuwb.health.status.gpu import GpuStatus, Status
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import Day, History, LatestVerdict
 from gpuwb.model.results.cases import Backend
@@ -19,10 +20,14 @@ FAULT_COLUMNS = (
     *("state", *_IDENTITY, "opened", "closed", "closed_by", "failures", "recipe", "reason", "next_step", "simulated"),
 )
 WARNING_COLUMNS = (*_IDENTITY, "time", "recipe", "reason", "next_step", "simulated")
-COVERAGE_COLUMNS = ("state", *_IDENTITY, "verdict", "last_tested", "days_since", "simulated")
+COVERAGE_COLUMNS = ("state", *_IDENTITY, "verdict", "last_tested", "days_since", "simulated", "status")
+ATTENTION_COLUMNS = ("status", *_IDENTITY, "reason", "next_step")
 OFFENDER_COLUMNS = (*_IDENTITY, "episodes", "faults", "incidents", "nodes", "time", "simulated")
 DRIFT_COLUMNS = (*_IDENTITY, "rate", "before", "after", "unit", "change_percent", "since", "finding", "simulated")
 OUTAGE_COLUMNS = ("state", "node", "gpu", "uuid", "opened", "closed", "gpu_hours", "reason", "simulated")
+
+# Tested, by a run whose record this history lacks.
+NO_RECORD = "no record here"
 
 # Against a card's first run, so that a slow decline never becomes the baseline.
 _DRIFT_TOLERANCE = 0.05
@@ -45,6 +50,8 @@ class Review:
     # How many GPUs had an earlier rate to drift from.
     retested: int
     outages: list[Row]
+    # The GPUs that are unhealthy or have a health warning today, with no fault to show for it.
+    attention: list[Row]
 
     @property
     def tested(self) -> int:
@@ -70,43 +77,98 @@ def review(
     until: datetime,
     fleet: Mapping[str, int | None] | None,
     joined: Mapping[str, datetime],
+    present: Present,
 ) -> Review:
     """`fleet` is each node's number of GPUs, where the cluster could be asked; `joined` is since when it is there."""
     entries = history.entries()
     cards = [card for card in history.latest_verdicts() if card.device is device]
     on_todays_nodes = [card for card in cards if card.time >= joined.get(card.node, card.time)]
-    faults = find_faults(history, device, entries)
+    on_todays_nodes = _still_there(on_todays_nodes, present)
+    faults = find_faults(history, device, entries, present)
     known = Counter(card.node for card in cards)
     sizes = known if fleet is None else {node: size or known[node] for node, size in fleet.items()}
     latest = history.end_readings(device=device, since=since)
     pairs = _first_and_latest(history.end_readings(device=device, first=True), latest)
     mark = {"simulated": device is Backend.SIM}
     coverage = [row | mark for row in _coverage(on_todays_nodes, fleet, since, until)]
+    _add_last_runs(coverage, history.last_runs(device, since))
+    _add_statuses(coverage, present, has_gaps=bool(history.gaps()))
     return Review(
         since=since,
         until=until,
         device=device,
         days=history.days(device, since),
-        faults=fault_rows((fault for fault in faults if not fault.closed or fault.closed >= since), since),
+        faults=fault_rows((fault for fault in faults if _is_of_period(fault, since, present)), since),
         warnings=_warnings(latest, {row.get("uuid") for row in coverage}),
         coverage=coverage,
         offenders=[row | mark for row in _offenders(faults, entries, cards, since)],
         drift=_drift(pairs),
         retested=len({new.gpu.uuid for _, new in pairs}),
         outages=[row | mark for row in _outages(_without_gone(entries, fleet), sizes, since, until)],
+        attention=[_attention_row(gpu) for gpu in present.gpus if _needs_attention(gpu)],
     )
 
 
-def fault_rows(faults: Iterable[Fault], since: datetime) -> list[Row]:
-    """New ones first, then the older open ones, then the fixed."""
-    rows = []
-    for fault in faults:
-        last = fault.failures[-1]
-        state = "fixed" if fault.closed else "new" if fault.opened >= since else "open"
-        course = {"opened": fault.opened, "closed": fault.closed, "closed_by": fault.closed_by}
-        found = {"failures": len(fault.failures), "recipe": last.recipe, "reason": last.reason}
-        rows.append(last.identity() | {"state": state, "next_step": last.next_step} | course | found)
-    return sorted(rows, key=lambda row: ("new", "open", "fixed").index(row["state"]))
+def _is_of_period(fault: Fault, since: datetime, present: Present) -> bool:
+    if fault.end and fault.end.state == REMOVED:
+        # When it was taken out is not known.
+        return fault.failures[-1].time >= since
+    is_in_fleet = not present.nodes or fault.next_step
+    return fault.end is None or fault.end.time >= since or (not fault.is_settled and bool(is_in_fleet))
+
+
+def _still_there(cards: Sequence[LatestVerdict], present: Present) -> list[LatestVerdict]:
+    """Where an exporter has named all of a node's cards, the others have been taken out."""
+    held = {
+        node.facts.name: {gpu.health.gpu.uuid for gpu in node.gpus}
+        for node in present.nodes
+        if node.health.listed and not node.tests.divided
+    }
+    removed = {(node.facts.name, log.key) for node in present.nodes for log in node.removed}
+    return [
+        card
+        for card in cards
+        if (card.node, card.gpu.uuid) not in removed
+        and (card.node not in held or not held[card.node].isdisjoint({None, card.gpu.uuid}))
+    ]
+
+
+def _add_last_runs(coverage: Sequence[Row], last_runs: Sequence[Row]) -> None:
+    """A run that ends in an error gives no verdict, and may not even name its GPUs. It is the last run all the same."""
+    by_name = {run["uuid"] or (run["node"], run["gpu"]): (age, run) for age, run in enumerate(last_runs)}
+    for row in (row for row in coverage if "verdict" in row):
+        names = (row["uuid"], (row["node"], row["gpu"]), (row["node"], None))
+        if last := max(filter(None, map(by_name.get, names)), key=lambda pair: pair[0], default=None):
+            is_own = last[1]["uuid"] or not Verdict(last[1]["verdict"]).is_failure
+            row["verdict"] = last[1]["verdict"] if is_own else row["verdict"]
+
+
+def _add_statuses(coverage: Sequence[Row], present: Present, *, has_gaps: bool) -> None:
+    by_uuid = {gpu.health.gpu.uuid: gpu for gpu in present.gpus if gpu.health.gpu.uuid}
+    others: dict[str | None, list[GpuStatus]] = defaultdict(list)
+    shown = {row.get("uuid") for row in coverage} - {None}
+    for gpu in reversed(present.gpus):
+        if gpu.health.gpu.uuid not in shown:
+            others[gpu.health.node].append(gpu)
+    for row in coverage:
+        if "uuid" in row:
+            row["status"] = by_uuid[row["uuid"]].status.value if row["uuid"] in by_uuid else None
+        elif others[row["node"]]:
+            gpu = others[row["node"]].pop()
+            card, is_tested = gpu.health.gpu, gpu.facts.is_tested or gpu.facts.failures
+            row.update(status=gpu.status.value, gpu=card.index, uuid=card.uuid, model=card.model)
+            row["state"] = NO_RECORD if is_tested else row["state"]
+        elif has_gaps:
+            row["state"] = NO_RECORD
+
+
+def _needs_attention(gpu: GpuStatus) -> bool:
+    is_of_health = gpu.facts.health.state.is_fault or gpu.facts.has_repeated_incidents
+    return is_of_health and gpu.status is not Status.FAILED
+
+
+def _attention_row(gpu: GpuStatus) -> Row:
+    return gpu.health_row() | {"reason": gpu.reason}
 
 
 def drift_rows(first: Sequence[Reading], latest: Sequence[Reading]) -> list[Row]:
@@ -155,7 +217,7 @@ def _coverage(
     rows: list[Row] = []
     for node, size in (dict.fromkeys(slots) if fleet is None else fleet).items():
         present = sorted(slots[node].values(), key=lambda card: card.time, reverse=True)[: size or None]
-        rows += [{"state": "never tested", "node": node}] * (max(size or 0, len(present), 1) - len(present))
+        rows += [{"state": "never tested", "node": node} for _ in range(len(present), max(size or 0, 1))]
         rows += [
             {
                 "state": "tested" if card.time >= since else "overdue",
@@ -184,7 +246,7 @@ def _offenders(
     """The cards with more than one fault or incident, the latest in this period."""
     problems: dict[str | None, list[tuple[datetime, str, str]]] = defaultdict(list)
     for fault in faults:
-        problems[fault.failures[0].gpu.uuid].append((fault.opened, "fault", fault.failures[0].node))
+        problems[fault.gpu.uuid].append((fault.opened, "fault", fault.failures[0].node))
     # AMD's exporter gives no UUID. Such an incident is attributed to the card that holds its slot.
     in_slot: dict[tuple[str, int | None], str | None] = {
         (card.node, card.gpu.index): card.gpu.uuid for card in cards if card.gpu.index is not None
@@ -192,7 +254,7 @@ def _offenders(
     for entry in entries:
         if entry.happening is Happening.UNHEALTHY:
             problems[entry.uuid or in_slot.get((entry.node, entry.gpu))].append((entry.time, "incident", entry.node))
-    still_open = {fault.failures[0].gpu.uuid for fault in faults if not fault.closed}
+    still_open = {fault.gpu.uuid for fault in faults if not fault.end}
     rows = []
     for card in cards:
         found = sorted(problems.get(card.gpu.uuid, ()))

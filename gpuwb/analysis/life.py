@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from gpuwb.analysis.faults import find_faults
-from gpuwb.analysis.fleet import drift_rows, fault_rows
+from gpuwb.analysis.faults import Present, fault_rows, find_faults
+from gpuwb.analysis.fleet import drift_rows
 from gpuwb.errors import UsageError, suggestion
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
@@ -76,13 +76,13 @@ class Life:
         ]
 
 
-def life_of(history: History, name: str) -> Life:
+def life_of(history: History, name: str, present: Present) -> Life:
     """`name` is the card's UUID, or its serial number."""
     readings = history.readings(uuid=_uuid(history, name.strip()))
     device = next((reading.device for reading in reversed(readings) if reading.is_judged), readings[-1].device)
     readings = [reading for reading in readings if reading.device is device]
     uuid, entries = readings[0].gpu.uuid, history.entries()
-    faults = [fault for fault in find_faults(history, device, entries) if fault.failures[0].gpu.uuid == uuid]
+    faults = [fault for fault in find_faults(history, device, entries, present) if fault.gpu.uuid == uuid]
     first, latest = (history.end_readings(first=end, uuid=uuid, device=device) for end in (True, False))
     return Life(
         readings,

@@ -1,7 +1,7 @@
 """Campaigns and watches as the commands carry them out: checked first, then run by their notebooks, with a report."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuwb.automation.notebooks import run_notebook
 from gpuwb.automation.parameters import Parameters
 from gpuwb.config.options import WatchOptions
-from gpuwb.errors import GpuwbError
+from gpuwb.errors import ClusterError, GpuwbError
 from gpuwb.files.writing import replace_file
 from gpuwb.model.names import dated, shorten
 from gpuwb.model.results.verdicts import Verdict
@@ -21,6 +21,7 @@ from gpuwb.views.html.report_files import report_path
 from gpuwb.workbench.facade import connection_of
 from gpuwb.workbench.handles.campaigns import launch_of
 from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.launch import Launch
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.handles.watch import Watch, WatchSummary
 from gpuwb.workbench.options.campaign import parse_options
@@ -35,6 +36,8 @@ class Reported:
     report: Path
     # Why the notebook broke, if it did.
     problem: str | None
+    # After a retest, a sentence on each node.
+    statuses: Sequence[str] = ()
 
     @property
     def exit_status(self) -> int:
@@ -64,7 +67,16 @@ def run_reported(
         # A report that cannot be written must not take the results with it.
         problem = str(error)
     result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(problem)
-    return Reported(result, path, problem)
+    is_retest = (given.get("retest") or launch.data.release_as_of) and not (problem or parameters.dry_run)
+    return Reported(result, path, problem, _statuses(launch) if is_retest else ())
+
+
+def _statuses(launch: Launch) -> list[str]:
+    try:
+        statuses = launch.connection.statuses([step.node for step in launch.data.steps])
+    except ClusterError as error:
+        return [f"warning: cannot tell whether the nodes are back in service: {error}"]
+    return [status.sentence() for status in statuses.by_node.values()]
 
 
 def _report_each_node(nodes: list[str], values: dict[str, Any], whole: Path) -> str | None:

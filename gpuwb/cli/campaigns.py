@@ -10,12 +10,17 @@ from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
 from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
 from gpuwb.config.options import Options
+from gpuwb.errors import UsageError
 from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
 
 PerNode = Annotated[bool, typer.Option("--report-per-node", help="Also leave a notebook and a page for each node.")]
+_RETEST_OPTIONS = (
+    *("nodes", "selector", "iterations", "timeout", "device", "dialect", "expect_gpus", "wait", "tolerate"),
+    *("max_nodes", "deadline", "quarantine", "max_quarantined", "campaign"),
+)
 
 
 @app.command()
@@ -45,32 +50,42 @@ def run(
     values |= {"context": context, "namespace": namespace}
     values |= {"image": image, "pull_secrets": pull_secrets, "runtime_class": runtime_class}
 
-    from gpuwb.automation.parameters import Parameters
-    from gpuwb.errors import UsageError
-
     flags.refuse_blank(values)
-    if not (dry_run or detach):
-        _run_and_print(values, fail_on, report, report_per_node, output)
     if detach and fail_on is FailOn.WARN:
         raise UsageError("--detach exits before there is a verdict: give --fail-on to `gpuwb attach`, afterwards")
     if detach and (report or report_per_node):
         raise UsageError("--detach writes no report: `gpuwb attach` does, afterwards")
-    parameters = Parameters(values)
-    plan = parameters.plan(parameters.connect())
-    if dry_run:
-        for warning in plan.warnings:
-            say(f"warning: {warning}")
-        say(plan)
-    else:
-        plan.start(detach=True)
-        say(f"Campaign {plan.campaign} has started. `gpuwb attach {plan.campaign}` follows it and writes its report.")
-    if report:
-        from gpuwb.automation.reported import run_reported
+    if dry_run or detach:
+        raise typer.Exit(_plan_and_print(values, report, output))
+    raise typer.Exit(_run_and_print(values, fail_on, report, report_per_node, output))
 
-        say(f"Report: {run_reported(values, report).report}")
-    table = plan.table()
-    print_frame(table, output, ("node", "action", "recipe", "gpus", "model", "gpu_hours", "last_tested", "reason"))
-    raise typer.Exit(0 if dry_run or (table["action"] != "skip").any() else 3)
+
+@app.command()
+@flags.with_options(Options, *_RETEST_OPTIONS)
+def retest(
+    names: flags.Names = None,
+    release: Annotated[bool, typer.Option("--release", help=flags.help_of(Options, "release"))] = False,
+    fail_on: flags.FailOn = FailOn.FAIL,
+    dry_run: flags.DryRun = False,
+    report: flags.Report = None,
+    publish: flags.Publish = None,
+    image: flags.Image = None,
+    pull_secrets: flags.PullSecrets = None,
+    runtime_class: flags.RuntimeClass = None,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    output: flags.Output = Format.TABLE,
+    **options: Any,
+) -> None:
+    """Test repaired nodes: what failed on each, then acceptance. It can release those that pass."""
+    nodes = [*(names or ()), *(options["nodes"] or ())] or None
+    values = options | {"nodes": nodes, "retest": True, "release": release, "dry_run": dry_run}
+    values |= {"context": context, "namespace": namespace}
+    values |= {"image": image, "pull_secrets": pull_secrets, "runtime_class": runtime_class}
+    flags.refuse_blank(values)
+    if dry_run:
+        raise typer.Exit(_plan_and_print(values, report, output))
+    raise typer.Exit(_run_and_print(values, fail_on, report, False, output))
 
 
 @app.command()
@@ -99,7 +114,7 @@ def attach(
         "pull_secrets": pull_secrets,
         "runtime_class": runtime_class,
     }
-    _run_and_print(values, fail_on, report, report_per_node, output)
+    raise typer.Exit(_run_and_print(values, fail_on, report, report_per_node, output))
 
 
 @app.command()
@@ -131,9 +146,31 @@ def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> No
     raise typer.Exit(1 if shown.surprises else 0)
 
 
+def _plan_and_print(values: Mapping[str, Any], report: str | None, output: Format) -> int:
+    """For a dry run, or else to detach."""
+    from gpuwb.automation.parameters import Parameters
+
+    parameters = Parameters(values)
+    plan = parameters.plan(parameters.connect())
+    if parameters.dry_run:
+        for warning in plan.warnings:
+            say(f"warning: {warning}")
+        say(plan)
+    else:
+        plan.start(detach=True)
+        say(f"Campaign {plan.campaign} has started. `gpuwb attach {plan.campaign}` follows it and writes its report.")
+    if report:
+        from gpuwb.automation.reported import run_reported
+
+        say(f"Report: {run_reported(values, report).report}")
+    table = plan.table()
+    print_frame(table, output, ("node", "action", "recipe", "gpus", "model", "gpu_hours", "last_tested", "reason"))
+    return 0 if parameters.dry_run or (table["action"] != "skip").any() else 3
+
+
 def _run_and_print(
     values: Mapping[str, Any], fail_on: FailOn, report: str | None, per_node: bool, output: Format
-) -> None:
+) -> int:
     from gpuwb.automation.reported import run_reported
 
     values = {**values, "fail_on": flags.notebook_fail_on(fail_on)}
@@ -141,5 +178,7 @@ def _run_and_print(
     table = reported.result.table()
     print_frame(table, output, RESULT_BRIEF)
     say(f"error: {reported.problem}" if reported.problem else reported.result)
+    for line in reported.statuses:
+        say(line)
     say(f"Report: {reported.report}")
-    raise typer.Exit(1 if fail_on.fails(table["verdict"]) else reported.exit_status)
+    return 1 if fail_on.fails(table["verdict"]) else reported.exit_status

@@ -88,6 +88,7 @@ Selector = Annotated[
     str | None, typer.Option("--selector", "-l", callback=_not_blank, help=help_of(Options, "selector"))
 ]
 Nodes = Annotated[list[str] | None, typer.Option("--node", help=help_of(Options, "nodes"))]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", help="The nodes, by name.")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine's GPUs, with no cluster.")]
 From = Annotated[Path | None, typer.Option("--from", help="Read kubectl's saved output, with no cluster.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")]

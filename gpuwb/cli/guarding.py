@@ -15,7 +15,6 @@ from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
 
-Names = Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", help="The nodes, by name.")]
 Reason = Annotated[str, typer.Option(help="The reason, which is kept in the history.")]
 
 
@@ -60,7 +59,7 @@ def watch(
 
 @app.command()
 def quarantine(
-    names: Names = None,
+    names: flags.Names = None,
     node: flags.Nodes = None,
     selector: flags.Selector = None,
     reason: Reason = "",
@@ -85,7 +84,7 @@ def quarantine(
 
 @app.command()
 def release(
-    names: Names = None,
+    names: flags.Names = None,
     node: flags.Nodes = None,
     selector: flags.Selector = None,
     reason: Reason = "",
@@ -94,6 +93,7 @@ def release(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Lift gpuwb's quarantine of nodes, and close their failures."""
+    """Lift a quarantine, and close the node's failures with no test. See also retest."""
     nodes = [*(names or ()), *(node or ())] or None
-    print_frame(workbench(context, namespace).release(nodes, reason, selector=selector, dry_run=dry_run), output)
+    table = workbench(context, namespace).release(nodes, reason, selector=selector, dry_run=dry_run)
+    print_frame(table, output, ("node", "result", "who", "why", "status", "next_step"))

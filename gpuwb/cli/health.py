@@ -41,7 +41,7 @@ def health(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """List what the health sources say of each GPU."""
+    """List the health of each GPU, with its open failures."""
     from gpuwb.workbench.diagnosis import read_health
 
     sources = _sources(prometheus, exporter_selector, exporter_port, requests_per_second)

@@ -13,6 +13,9 @@ from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame
 app = typer.Typer()
 config_app = typer.Typer(help="Show a configuration of AMD's test runner.", no_args_is_help=True)
 
+_NODE_BRIEF = ("node", "model", "gpus", "capacity", "allocatable", "in_use", "sharing", "ready", "cordoned", "verdict")
+_IF_ANY = ("status", "pool", "testing", "quarantined_by", "quarantined_at", "quarantine_reason", "taints", "note")
+
 
 @app.command()
 def nodes(
@@ -22,11 +25,15 @@ def nodes(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """List the GPU nodes."""
+    """List the GPU nodes, each with the status of its worst GPU."""
+    from gpuwb.workbench.options.frames import rows_of
+
     if source and selector:
         raise gpuwb.UsageError("--from takes no selector: give -l to kubectl when you save the nodes")
     table = gpuwb.read_nodes(source) if source else workbench(context, namespace).nodes(selector)
-    print_frame(table, output, [name for name in table.columns if name not in ("vendor", "driver", "used_by")])
+    # A terminal has no room for a column that is empty throughout.
+    rows = rows_of(table)
+    print_frame(table, output, [*_NODE_BRIEF, *(name for name in _IF_ANY if any(row[name] for row in rows))])
 
 
 @app.command()
@@ -38,9 +45,9 @@ def gpus(
     namespace: flags.Namespace = None,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """List each GPU, with its verdict."""
+    """List each GPU, with its status."""
     table = workbench(context, namespace, local).gpus(selector, device=device or "cuda")
-    print_frame(table, output, ("node", "gpu", "uuid", "model", "pci", "serial", "verdict", "last_tested", "simulated"))
+    print_frame(table, output, ("node", "gpu", "uuid", "model", "pci", "serial", "status", "last_tested", "simulated"))
 
 
 @app.command()

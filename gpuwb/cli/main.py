@@ -25,7 +25,7 @@ _UNWANTED_MODULES = ("rfc3987_syntax", "papermill.s3")
 _COMMANDS_BY_TASK = {
     "Try it out": ("demo", "sandbox", "lab"),
     "Test GPUs": ("run", "attach", "cancel", "check", "recipes"),
-    "Find and handle faults": ("health", "triage", "watch", "quarantine", "release", "label"),
+    "Find and handle faults": ("health", "triage", "watch", "quarantine", "retest", "release", "label"),
     "Look at results": ("nodes", "gpus", "history", "events", "outliers", "compare", "report", "evidence"),
     "Set up and maintain": (
         *("install", "doctor", "config", "manifest", "pool"),

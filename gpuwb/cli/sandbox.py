@@ -91,3 +91,39 @@ def health(
     chosen = build(_Health, state, "STATE")
     Sandbox.find().set_health(node, gpu, chosen is _Health.HEALTHY)
     typer.echo(f"GPU {gpu} of {node} is now {chosen}.", err=True)
+
+
+@app.command()
+def rejoin(node: Node) -> None:
+    """Delete a Node object, and let it register again with the same GPUs, as after a reimage."""
+    from gpuwb.sandbox.control import Sandbox
+
+    Sandbox.find().rejoin(node)
+    typer.echo(f"Node {node} has registered again.", err=True)
+
+
+@app.command()
+def reboot(node: Node) -> None:
+    """Reboot a node. Its GPUs are reported healthy again, and keep their faults."""
+    from gpuwb.sandbox.control import Sandbox
+
+    Sandbox.find().reboot(node)
+    typer.echo(f"Node {node} has rebooted.", err=True)
+
+
+@app.command()
+def swap(node: Node, gpu: Gpu, other_node: Node, other_gpu: Gpu) -> None:
+    """Swap two GPUs of one model, and reboot their nodes. A fault moves with its GPU."""
+    from gpuwb.sandbox.control import Sandbox
+
+    Sandbox.find().swap(node, gpu, other_node, other_gpu)
+    typer.echo(f"GPU {gpu} of {node} and GPU {other_gpu} of {other_node} have changed places.", err=True)
+
+
+@app.command()
+def replace(node: Node, gpu: Gpu) -> None:
+    """Replace a GPU with a new one that has no fault, and reboot its node."""
+    from gpuwb.sandbox.control import Sandbox
+
+    Sandbox.find().replace(node, gpu)
+    typer.echo(f"GPU {gpu} of {node} is a new one.", err=True)

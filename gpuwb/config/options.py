@@ -106,6 +106,8 @@ class Options(Struct, frozen=True, kw_only=True):
     quarantine: _Quarantine = False
     max_quarantined: _MaxQuarantined = 3
     campaign: Annotated[str | None, About("A name for the campaign.")] = None
+    retest: Annotated[bool, About("Run what failed on each node, and acceptance, in place of a recipe.", ())] = False
+    release: Annotated[bool, About("After a retest, release each node on which every GPU passes or warns.", ())] = False
 
 
 class WatchOptions(Struct, frozen=True, kw_only=True):
@@ -130,6 +132,9 @@ class WatchOptions(Struct, frozen=True, kw_only=True):
     ] = None
     quarantine: _Quarantine = False
     max_quarantined: _MaxQuarantined = 3
+    auto_release: Annotated[
+        bool, About("Retest a quarantined node after a reboot or a new card, and release it if it passes.")
+    ] = False
     new_nodes: Annotated[str | None, About("Run this recipe on each node that joins the cluster.")] = None
     prometheus: Annotated[str | None, About("Read the exporters' series from this server, by URL.")] = None
     exporter_selector: Annotated[

@@ -1,4 +1,4 @@
-"""Labelling, quarantining and releasing the picked nodes. Each is a dry run first."""
+"""Labelling, quarantining, retesting and releasing the picked nodes. Each is a dry run first."""
 
 import functools
 from collections.abc import Callable
@@ -7,28 +7,34 @@ import pandas as pd
 
 from gpuwb.console import parts
 from gpuwb.console.picker import Picker
+from gpuwb.console.planning import ask_to_start
 from gpuwb.console.state import ConsoleState
 from gpuwb.errors import UsageError
 from gpuwb.model.results.rows import Row
 from gpuwb.views.html.rendering import count
 from gpuwb.views.html.tables import Table
+from gpuwb.workbench.handles.campaigns import Plan
 from gpuwb.workbench.options.frames import rows_of
 from gpuwb.workbench.options.labels import parse_labels
 
-_SHOWN = {"node": "Node", "result": "Result", "changes": "Changes", "error": "Error", "why": "Reason"}
+_SHOWN = {"node": "Node", "result": "Result", "changes": "Changes", "was": "Was", "error": "Error", "why": "Reason"}
 _SHOWN |= {"cannot_return": "DaemonSets that do not tolerate the taint", "cleared": "Closes the failures of"}
+_SHOWN |= {"status": "Status afterwards"}
 
 
 class Marking:
-    def __init__(self, state: ConsoleState, picker: Picker) -> None:
-        self._state, self._picker = state, picker
+    def __init__(self, state: ConsoleState, picker: Picker, start: Callable[[Plan], None]) -> None:
+        self._state, self._picker, self._start = state, picker, start
         self._labels = parts.field("Labels", "burn-in=done  old-label-")
         self._reason = parts.field("Reason", "kept in the node's history")
         self._confirmation, self._outcome = parts.Confirmation(state), parts.Panel(state)
         self._controls = parts.line(
             parts.line(self._labels, state.button("Label…", self._label)),
             parts.line(
-                self._reason, state.button("Quarantine…", self._quarantine), state.button("Release…", self._free)
+                self._reason,
+                state.button("Quarantine…", self._quarantine),
+                state.button("Retest and release…", self._retest),
+                state.button("Release…", self._free),
             ),
         ).add_class("marking")
         self.widget = parts.column(self._controls, self._confirmation.widget, self._outcome.widget)
@@ -50,7 +56,16 @@ class Marking:
 
     def _free(self) -> None:
         change = functools.partial(self._state.workbench.release, reason=self._reason.value.strip())
-        self._propose("Release", "Open failures are closed with no new test.", change)
+        self._propose("Release", "With no test, a GPU that failed then reads “released, not retested”.", change)
+
+    def _retest(self) -> None:
+        names, notice = self._picker.names, "A node is released only if every GPU passes or warns."
+        self._outcome.show()
+        self._confirmation.prepare(
+            "Planning",
+            lambda: self._state.workbench.plan(nodes=names, retest=True, release=True),
+            lambda plan: ask_to_start(self._state, self._confirmation, plan, [notice], self._start),
+        )
 
     def _propose(self, verb: str, consequence: str, change: Callable[..., pd.DataFrame]) -> None:
         names = self._picker.names

@@ -65,17 +65,19 @@ class Planning:
         notices += [f"Only these GPUs of each node: {', '.join(options['gpus'])}."] if "gpus" in options else []
         notices += ["Nodes that fail will be quarantined."] if "quarantine" in options else []
         self._confirmation.prepare(
-            "Planning", lambda: self._state.workbench.plan(**options), lambda plan: self._ask(plan, notices)
+            "Planning",
+            lambda: self._state.workbench.plan(**options),
+            lambda plan: ask_to_start(self._state, self._confirmation, plan, notices, self._start),
         )
 
-    def _ask(self, plan: Plan, notices: list[str]) -> None:
-        rows = rows_of(plan.table())
-        tested = sum(row["action"] != "skip" for row in rows)
-        notices = [*notices, *first_warnings(plan.warnings)]
-        blocks: list[Block] = [Html(parts.paragraph(repr(plan)))]
-        blocks += [Html(parts.paragraph(text, "caution")) for text in notices]
-        blocks.append(Table("plan", rows, (), _SHOWN, ["action"], when_empty="No node matches.", stacks=True))
-        question = f"Test {count(tested, 'node')} on {self._state.where}?" if tested else "No node can be tested now."
-        self._confirmation.ask(
-            question, blocks, "Start the test", (lambda: self._start(plan)) if tested else None, "primary"
-        )
+
+def ask_to_start(
+    state: ConsoleState, confirmation: parts.Confirmation, plan: Plan, notices: list[str], start: Callable[[Plan], None]
+) -> None:
+    rows = rows_of(plan.table())
+    tested = sum(row["action"] != "skip" for row in rows)
+    blocks: list[Block] = [Html(parts.paragraph(repr(plan)))]
+    blocks += [Html(parts.paragraph(text, "caution")) for text in (*notices, *first_warnings(plan.warnings))]
+    blocks.append(Table("plan", rows, (), _SHOWN, ["action"], when_empty="No node matches.", stacks=True))
+    question = f"Test {count(tested, 'node')} on {state.where}?" if tested else "No node can be tested now."
+    confirmation.ask(question, blocks, "Start the test", (lambda: start(plan)) if tested else None, "primary")

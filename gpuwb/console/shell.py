@@ -34,7 +34,7 @@ class Console:
         self._next.disabled = True
         picker.on_change(lambda: setattr(self._next, "disabled", not picker.names))
         self._pages = {
-            "Fleet": parts.column(picker.widget, parts.line(self._next), Marking(state, picker).widget),
+            "Fleet": parts.column(picker.widget, parts.line(self._next), Marking(state, picker, self._start).widget),
             "Test": Planning(state, picker, self._start).widget,
             "Progress": self._following.widget,
             "Results": self._archive.widget,

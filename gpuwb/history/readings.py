@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuwb.model.judging.votes import outvoted_digests, past_digests
 from gpuwb.model.names import digest
-from gpuwb.model.nodes.status import NodeTestStatus, recipe_name
+from gpuwb.model.nodes.failures import finding_of, recipe_name
 from gpuwb.model.recipes.limits import is_power_capped
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import ActionResult, Counters, Gpu, GpuResult, Link, Measurement, Record
@@ -77,8 +77,6 @@ def readings_of(record: Record) -> list[Reading]:
     workload = digest(msgspec.json.encode(actions, order="sorted").decode())
     # Under pulses, a rate depends on how they fall.
     pulsed = {action.get("name") for action in actions if action.get("pulse_s")}
-    findings = NodeTestStatus().after(record, None).findings if record.verdict.is_failure else ()
-    lasting = {(finding.uuid, finding.index) for finding in findings if finding.lasting}
     readings = []
     for result in record.gpus:
         evidence = [action.evidence for action in reversed(result.actions) if action.evidence]
@@ -94,7 +92,7 @@ def readings_of(record: Record) -> list[Reading]:
                 verdict=result.verdict,
                 reason=result.reason,
                 next_step=result.next_step,
-                lasting=(result.gpu.uuid, result.gpu.index) in lasting,
+                lasting=result.verdict.is_failure and finding_of(record, result).lasting,
                 declared_cap=_has_declared_cap(result),
                 rates=_rates(result, pulsed),
                 link=next((item.link for item in evidence if item.link), None),

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuwb.cluster.client import keys
+from gpuwb.cluster.results.pruned import PrunedCampaign
 from gpuwb.files.places import home
 from gpuwb.history import unsaved
 from gpuwb.history.database import COLUMNS, FAILED, HISTORY_FORMAT, JUDGED, UNDECODABLE, Database, HistoryError
@@ -137,6 +138,39 @@ class History:
     def plan(self, campaign: str) -> bytes | None:
         rows = self._file.select("SELECT plan FROM plans WHERE campaign = ?", campaign)
         return next((packed for (packed,) in rows), None)
+
+    def campaign_ends(self, campaigns: Iterable[str]) -> dict[str, PrunedCampaign]:
+        """Of those that have any run here: how many, and when the last ended."""
+        query = f"SELECT campaign, count(*), max(time) FROM runs WHERE campaign {_IN_LIST} GROUP BY campaign"
+        return self._by_campaign(self._file.select(query, as_json(list(campaigns))))
+
+    def note_pruned(self, pruned: Mapping[str, PrunedCampaign]) -> None:
+        if rows := [(name, item.runs, stamp(item.time)) for name, item in self._lacking(pruned).items()]:
+            with self._file.open(write=True) as db:
+                # Made on first need: earlier versions ignore a table, but would refuse a new format.
+                db.execute("CREATE TABLE IF NOT EXISTS gaps (campaign TEXT PRIMARY KEY, runs INTEGER, time TEXT)")
+                db.executemany("INSERT OR REPLACE INTO gaps VALUES (?, ?, ?)", rows)
+
+    def gaps(self) -> dict[str, PrunedCampaign]:
+        """The campaigns that had records which were pruned from the cluster before this history synced them."""
+        if not self._file.select("SELECT 1 FROM sqlite_master WHERE name = 'gaps'"):
+            return {}
+        return self._lacking(self._by_campaign(self._file.select("SELECT campaign, runs, time FROM gaps")))
+
+    def _lacking(self, pruned: Mapping[str, PrunedCampaign]) -> dict[str, PrunedCampaign]:
+        held = self.campaign_ends(pruned) if pruned else {}
+        return {name: item for name, item in pruned.items() if name not in held or held[name].runs < item.runs}
+
+    def _by_campaign(self, rows: Iterable[tuple[str, int, str]]) -> dict[str, PrunedCampaign]:
+        with self._file.reading_columns():
+            return msgspec.convert({name: rest for name, *rest in rows}, dict[str, PrunedCampaign])
+
+    def last_runs(self, device: Backend, since: datetime) -> list[Row]:
+        """For each slot, the latest result that is not `skipped`, whether or not it says anything of the GPU."""
+        query = """SELECT node, gpu, uuid, verdict, max(time) FROM results
+                   WHERE device = ? AND time >= ? AND verdict != 'skipped' GROUP BY node, gpu, uuid ORDER BY 5"""
+        rows = self._file.select(query, device, stamp(since))
+        return [dict(zip(("node", "gpu", "uuid", "verdict"), row, strict=False)) for row in rows]
 
     def synced(self) -> set[str]:
         return {uid for (uid,) in self._file.select("SELECT uid FROM synced")}

@@ -1,10 +1,9 @@
-"""Bringing a cluster's records and Events into its history, and pruning from the cluster what the history holds."""
+"""Bringing a cluster's records and Events into its history."""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,28 +13,21 @@ from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import ConfigMap, Meta
-from gpuwb.cluster.jobs.job import RETENTION_S
-from gpuwb.cluster.jobs.queries import (
-    list_jobs,
-)
-from gpuwb.cluster.nodes.node_labels import status_of
-from gpuwb.cluster.nodes.queries import each_node
 from gpuwb.cluster.results import config_maps
 from gpuwb.cluster.results.events import collect_events
 from gpuwb.cluster.results.journal import ENTRIES, open_entry
+from gpuwb.cluster.results.pruned import read_pruned
 from gpuwb.cluster.results.record_store import PLAN_FORMAT, PLAN_KEY, PLAN_PREFIX, PLANS, RECORDS, open_record
 from gpuwb.files.writing import replace_file
 from gpuwb.history.store import History, history_folder
 from gpuwb.model.names import digest
 from gpuwb.model.results.events import TestEvent, problem_with
-from gpuwb.model.results.journal import Happening
 from gpuwb.model.results.packing import UnreadableRecordError, check_time, inflate
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _MOST_NAMED = 10
-_MARKINGS = (Happening.QUARANTINED, Happening.RELEASED)
 
 
 def history_of(cluster: Cluster) -> History:
@@ -106,6 +98,8 @@ def sync_records(cluster: Cluster, history: History) -> list[str]:
         ):
             taken = take(history, page)
             passed_over += (stored.metadata.name for stored in page if stored.metadata.uid not in taken)
+    # After the records: a prune says what it will delete before it does.
+    history.note_pruned(read_pruned(cluster))
     return passed_over
 
 
@@ -158,44 +152,3 @@ def readable(stored: Iterable[ConfigMap], read: Callable[[ConfigMap], T]) -> Ite
             yield item.metadata.uid, read(item)
         except UnreadableRecordError as error:
             _log.warning("the record %s is ignored: %s", item.metadata.name, error)
-
-
-def prune(cluster: Cluster, history: History, *, age_s: float = RETENTION_S, dry_run: bool = False) -> list[Meta]:
-    """Delete the old records, journal entries and plans that this history holds. Returns what went.
-
-    While a node exists, its latest record and entries stay. So do records of an open failure or a campaign under way.
-    """
-    sync_records(cluster, history)
-    held = history.synced()
-    records = [item for item in config_maps.list_metadata(cluster, RECORDS) if item.uid in held]
-    now = cluster.api.now()
-    by_age = sorted(records, key=lambda item: (item.creation_timestamp or now, int(item.resource_version)))
-    latest = {item.annotations.get(keys.NODE): item.labels.get(keys.RUN) for item in by_age}
-    findings = {node.metadata.name: status_of(node).findings for node in each_node(cluster.api)}
-    kept_runs = {latest.get(node) for node in findings}
-    kept_runs |= {finding.run for found in findings.values() for finding in found if finding.verdict.is_failure}
-    jobs = list_jobs(cluster)
-    under_way = {job.metadata.labels.get(keys.CAMPAIGN) for job in jobs}
-    # Another history must still learn the status of each node and GPU.
-    entries = (entry for entry in history.entries() if entry.node in findings)
-    last = {(entry.node, entry.gpu, entry.happening in _MARKINGS): entry.id for entry in entries}
-    kept_entries = {f"entry-{name}" for name in last.values()}
-    # Plans first: without its records, a plan would look unfinished and be run again.
-    candidates = [
-        *config_maps.list_metadata(cluster, PLANS),
-        *(item for item in records if item.labels.get(keys.RUN) not in kept_runs),
-        *(
-            item
-            for item in config_maps.list_metadata(cluster, ENTRIES)
-            if item.uid in held and item.name not in kept_entries
-        ),
-    ]
-    old = [
-        item
-        for item in candidates
-        if now - (item.creation_timestamp or now) >= timedelta(seconds=age_s)
-        and item.labels.get(keys.CAMPAIGN) not in under_way
-    ]
-    secured = secure(cluster, history, old, dry_run=dry_run)
-    spare = (item for item in old if item.uid in secured)
-    return [item for item in spare if dry_run or config_maps.delete(cluster, item.name)]

@@ -1,5 +1,6 @@
 """Changing nodes' labels and taints for people, with a result for each node."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +12,12 @@ from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes.node_labels import Patch, change_node, patch_labels
 from gpuwb.errors import ClusterError, UsageError
 from gpuwb.model.names import check_label
-from gpuwb.model.nodes.taints import Taint
+from gpuwb.model.nodes.taints import QUARANTINE, Taint
 from gpuwb.model.results.rows import Row
 
-LABEL_COLUMNS = ("node", "result", "changes", "error")
+_log = logging.getLogger(__name__)
+
+LABEL_COLUMNS = ("node", "result", "changes", "was", "error")
 
 _THREADS = 16
 
@@ -30,6 +33,12 @@ class Relabelling(Struct, frozen=True, kw_only=True):
             raise UsageError("there is nothing to change: give a label or a taint")
         for key, value in self.labels.items():
             check_label(key, value)
+        taints = (*self.add_taints, *self.remove_taints)
+        if ours := next(filter(_is_ours, (*self.labels, *(taint.key for taint in taints))), None):
+            raise UsageError(
+                f"{ours} is gpuwb's own, and follows from each GPU's status. "
+                "Use `gpuwb quarantine`, `gpuwb retest` or `gpuwb release` to change that."
+            )
         for taint in self.add_taints:
             if taint.effect is None:
                 raise UsageError(f"the taint {taint} needs an effect, such as {taint}:NoSchedule")
@@ -46,6 +55,18 @@ class Relabelling(Struct, frozen=True, kw_only=True):
         leaving = [*self.remove_taints, *(Taint(taint.key, effect=taint.effect) for taint in new)]
         return [*(taint for taint in present if not any(gone.tolerates(taint) for gone in leaving)), *new]
 
+    def overwritten(self, node: Node) -> list[str]:
+        labels = node.metadata.labels
+        return [f"{key}={labels[key]}" for key in self.label_changes(node) if key in labels]
+
+    def warnings(self, nodes: Sequence[Node]) -> list[str]:
+        removed = (key for key, value in self.labels.items() if value is None and _is_kubernetes(key))
+        return [
+            f"{key} is a label of Kubernetes' own. Without it, pods that select nodes by it may not be scheduled"
+            for key in removed
+            if any(key in node.metadata.labels for node in nodes)
+        ]
+
     def describe(self, node: Node) -> list[str]:
         before, after = node.spec.taints, self.taints_after(node)
         return [
@@ -59,6 +80,7 @@ def relabel(api: Api, nodes: Sequence[Node], change: Relabelling, *, dry_run: bo
     def one(node: Node) -> Row:
         changes = change.describe(node)
         row = {"node": node.metadata.name, "result": "unchanged", "changes": changes, "error": None}
+        row["was"] = change.overwritten(node)
         if not changes or dry_run:
             return row | {"result": "would change"} if changes else row
         try:
@@ -67,8 +89,18 @@ def relabel(api: Api, nodes: Sequence[Node], change: Relabelling, *, dry_run: bo
             return row | {"result": "failed", "error": str(error)}
         return row | {"result": "changed"}
 
+    for warning in change.warnings(nodes):
+        _log.warning("%s", warning)
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(one, nodes))
+
+
+def _is_ours(key: str) -> bool:
+    return key.startswith("gpuwb/") or key == QUARANTINE.key
+
+
+def _is_kubernetes(key: str) -> bool:
+    return "/" in key and f".{key.partition('/')[0]}".endswith((".kubernetes.io", ".k8s.io"))
 
 
 def _apply(api: Api, node: Node, change: Relabelling) -> None:

@@ -1,26 +1,26 @@
-"""Keeping new work off a node, and letting it back. No pod is evicted, and only gpuwb's label and taint change."""
+"""Keeping new work off a node. No pod is evicted, and only gpuwb's label and taint change."""
 
 import getpass
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.annotations import read_annotation
 from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import DaemonSet, Node
 from gpuwb.cluster.install.rights import user_name
 from gpuwb.cluster.nodes.inventory import describe
-from gpuwb.cluster.nodes.node_labels import Patch, change_node, status_of, status_patch
-from gpuwb.cluster.nodes.queries import count_nodes, find_node, list_daemon_sets
+from gpuwb.cluster.nodes.node_labels import Patch, change_node, is_quarantined, quarantine_of, status_of
+from gpuwb.cluster.nodes.queries import find_node, list_daemon_sets
 from gpuwb.cluster.nodes.tenants import selects, tolerates
 from gpuwb.cluster.results.journal import write_entry
+from gpuwb.cluster.results.quarantine_cap import room_for
 from gpuwb.model.names import digest
-from gpuwb.model.nodes.status import OpenFinding
+from gpuwb.model.nodes.failures import OpenFinding
 from gpuwb.model.nodes.taints import QUARANTINE
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import Record
@@ -29,118 +29,88 @@ from gpuwb.model.results.rows import Row
 _log = logging.getLogger(__name__)
 
 QUARANTINE_COLUMNS = ("node", "result", "who", "why", "run", "cannot_return")
-RELEASE_COLUMNS = ("node", "result", "who", "why", "cleared", "verdict")
-
-# Counting the quarantined nodes and adding one must not interleave.
-_CAP_LOCK = threading.Lock()
 
 
-def quarantine(
-    cluster: Cluster,
-    nodes: Sequence[Node],
-    why: str,
-    run: str | None = None,
-    *,
-    dry_run: bool = False,
-    only_if: Callable[[Node], bool] = lambda _: True,
-) -> list[Row]:
-    who, daemon_sets = _who(cluster.api), _daemon_sets(cluster.api)
+def quarantine(cluster: Cluster, nodes: Sequence[Node], why: str, run: str | None, *, dry_run: bool) -> list[Row]:
+    who, daemon_sets = who_am_i(cluster.api), _daemon_sets(cluster.api)
     rows = []
     for node in nodes:
-        failures = [finding for finding in status_of(node).findings if finding.verdict.is_failure]
-        gpu_node = describe(node)
-        entry = _entry(Happening.QUARANTINED, node, who, why, run or next((item.run for item in failures), None))
-        entry = msgspec.structs.replace(entry, gpus=gpu_node.gpus if gpu_node else None)
-        if _is_quarantined(node) or not (dry_run or _mark(cluster, entry, only_if)):
-            result, entry = "already quarantined", read_annotation(node, keys.QUARANTINE_ANNOTATION, Entry) or entry
+        reason, cause = next(((failure.reason, failure.run) for failure in _failures(node)), ("", None))
+        entry = quarantine_entry(node, who, why or reason, run or cause)
+        if is_quarantined(node) or not (dry_run or _mark(cluster, entry, lambda _: True)):
+            result, entry = "already quarantined", quarantine_of(node) or entry
         else:
             result = "would quarantine" if dry_run else "quarantined"
-        stranded = [
-            f"{item.metadata.namespace}/{item.metadata.name}"
-            for item in daemon_sets
-            if selects(item.spec.template, node) and not tolerates(item.spec.template, QUARANTINE)
-        ]
-        rows.append(
-            {
-                "node": entry.node,
-                "result": result,
-                "who": entry.who,
-                "why": entry.why,
-                "run": entry.run,
-                "cannot_return": stranded,
-            }
-        )
+        said = {"node": entry.node, "result": result, "who": entry.who, "why": entry.why, "run": entry.run}
+        rows.append(said | {"cannot_return": _blocked(node, daemon_sets)})
     return rows
 
 
 def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
-    """For a campaign or a watcher: only while this run's failure is open, and up to `most` nodes in the cluster."""
+    """For a campaign or a watcher: only while this run's failure is open."""
 
     def failures(node: Node) -> list[OpenFinding]:
-        return [item for item in status_of(node).findings if item.run == record.run and item.verdict.is_failure]
+        return [item for item in _failures(node) if item.run == record.run]
 
-    with _CAP_LOCK:
-        node = find_node(cluster.api, record.node)
-        if node is None or not failures(node) or _is_quarantined(node):
-            return
-        if count_nodes(cluster.api, keys.QUARANTINED) >= most:
-            _log.warning(
-                "node %s failed and is not quarantined: %s nodes are in quarantine already (--max-quarantined)",
-                record.node,
-                most,
-            )
-            return
+    node = find_node(cluster.api, record.node)
+    if node and failures(node) and not is_quarantined(node):
+        entry = quarantine_entry(node, who_am_i(cluster.api), failures(node)[0].reason, record.run)
         # An administrator may release the node meanwhile.
-        why = failures(node)[0].reason
-        (row,) = quarantine(cluster, [node], why, record.run, only_if=lambda current: bool(failures(current)))
-    if row["result"] == "quarantined":
-        stranded = f"; these DaemonSets do not tolerate the taint: {', '.join(row['cannot_return'])}"
-        _log.warning("node %s is quarantined%s", record.node, stranded if row["cannot_return"] else "")
+        if problem := quarantine_within(cluster, node, entry, most, lambda current: bool(failures(current))):
+            _log.warning("%s", problem)
 
 
-def release(cluster: Cluster, nodes: Sequence[Node], why: str, *, dry_run: bool = False) -> list[Row]:
-    """Lift the quarantine, and close the node's open failures."""
-    who = _who(cluster.api)
-    return [_release(cluster, node, who, why, dry_run) for node in nodes]
+def quarantine_within(
+    cluster: Cluster, node: Node, entry: Entry, most: int, only_if: Callable[[Node], bool]
+) -> str | None:
+    """Up to `most` nodes in the cluster. Returns what to warn of, if the cap was reached."""
+    with room_for(cluster, entry.node, most) as has_room:
+        if not has_room:
+            full = f"{most} nodes are in quarantine already (--max-quarantined)"
+            return f"node {entry.node} should be quarantined, and is not: {full}"
+        is_new = _mark(cluster, entry, only_if)
+    if is_new:
+        blocked = ", ".join(_blocked(node, _daemon_sets(cluster.api)))
+        note = f"; these DaemonSets do not tolerate the taint: {blocked}" if blocked else ""
+        _log.warning("node %s is quarantined%s%s", entry.node, " again" if entry.since else "", note)
+    return None
 
 
-def _release(cluster: Cluster, node: Node, who: str, why: str, dry_run: bool) -> Row:
-    row: Row = {"node": node.metadata.name, "who": who, "why": why, "result": "nothing to release", "cleared": []}
+def quarantine_entry(node: Node, who: str | None, why: str, run: str | None) -> Entry:
+    gpu_node = describe(node)
+    return replace(
+        new_entry(Happening.QUARANTINED, node.metadata.name, who, why, run),
+        gpus=gpu_node.gpus if gpu_node else None,
+        node_uid=node.metadata.uid,
+        boot_id=node.status.node_info.boot_id or None,
+    )
 
-    def change(current: Node) -> Patch | None:
-        node_status = status_of(current)
-        failures = [finding for finding in node_status.findings if finding.verdict.is_failure]
-        metadata = current.metadata
-        row["verdict"] = metadata.labels.get(keys.VERDICT)
-        has_marks = keys.QUARANTINED in metadata.labels or keys.QUARANTINE_ANNOTATION in metadata.annotations
-        if not (failures or has_marks or _has_taint(current)):
-            return None
-        patch = (
-            status_patch(node_status.released(max(finding.time for finding in failures)))
-            if failures
-            else {"metadata": {"labels": {}, "annotations": {}}}
-        )
-        patch["metadata"]["labels"][keys.QUARANTINED] = patch["metadata"]["annotations"][keys.QUARANTINE_ANNOTATION] = (
-            None
-        )
-        row["cleared"] = list(dict.fromkeys(finding.run for finding in failures))
-        row["verdict"] = patch["metadata"]["labels"].get(keys.VERDICT, row["verdict"])
-        return patch | {"spec": {"taints": [taint for taint in current.spec.taints if taint.key != QUARANTINE.key]}}
 
-    if dry_run:
-        return row | {"result": "would release"} if change(node) else row
-    if not change_node(cluster.api, node.metadata.name, change):
-        return row
-    write_entry(cluster, _entry(Happening.RELEASED, node, who, why, next(iter(row["cleared"]), None)))
-    return row | {"result": "released"}
+def new_entry(happening: Happening, node: str, who: str | None, why: str, run: str | None) -> Entry:
+    now = datetime.now(UTC)
+    name = digest(f"{happening} {node} {now}", 20)
+    return Entry(id=name, time=now, happening=happening, node=node, who=who, why=why[:1000], run=run or None)
+
+
+def who_am_i(api: Api) -> str:
+    """The cluster's name for us, and this machine's, since many administrators share one credential."""
+    user = user_name(api)
+    try:
+        return f"{user} ({getpass.getuser()})"
+    except (KeyError, OSError):
+        return user
+
+
+def _failures(node: Node) -> list[OpenFinding]:
+    return [finding for finding in status_of(node).findings if finding.verdict.is_failure]
 
 
 def _mark(cluster: Cluster, entry: Entry, only_if: Callable[[Node], bool]) -> bool:
     def change(current: Node) -> Patch | None:
-        if _is_quarantined(current) or not only_if(current):
+        if is_quarantined(current) or not only_if(current):
             return None
         note = {keys.QUARANTINE_ANNOTATION: msgspec.json.encode(entry).decode()}
-        taints = [*current.spec.taints, *([] if _has_taint(current) else [QUARANTINE])]
+        taints = [*(taint for taint in current.spec.taints if not QUARANTINE.tolerates(taint)), QUARANTINE]
         return {"metadata": {"labels": {keys.QUARANTINED: "true"}, "annotations": note}, "spec": {"taints": taints}}
 
     if is_new := change_node(cluster.api, entry.node, change):
@@ -148,34 +118,12 @@ def _mark(cluster: Cluster, entry: Entry, only_if: Callable[[Node], bool]) -> bo
     return is_new
 
 
-def _has_taint(node: Node) -> bool:
-    return any(map(QUARANTINE.tolerates, node.spec.taints))
-
-
-def _is_quarantined(node: Node) -> bool:
-    return keys.QUARANTINED in node.metadata.labels and _has_taint(node)
-
-
-def _entry(happening: Happening, node: Node, who: str, why: str, run: str | None) -> Entry:
-    name, now = node.metadata.name, datetime.now(UTC)
-    return Entry(
-        id=digest(f"{happening} {name} {now}", 20),
-        time=now,
-        happening=happening,
-        node=name,
-        who=who,
-        why=why[:1000],
-        run=run,
-    )
-
-
-def _who(api: Api) -> str:
-    """The cluster's name for us, and this machine's, since many administrators share one credential."""
-    user = user_name(api)
-    try:
-        return f"{user} ({getpass.getuser()})"
-    except (KeyError, OSError):
-        return user
+def _blocked(node: Node, daemon_sets: Sequence[DaemonSet]) -> list[str]:
+    return [
+        f"{item.metadata.namespace}/{item.metadata.name}"
+        for item in daemon_sets
+        if selects(item.spec.template, node) and not tolerates(item.spec.template, QUARANTINE)
+    ]
 
 
 def _daemon_sets(api: Api) -> list[DaemonSet]:

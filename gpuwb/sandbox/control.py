@@ -130,6 +130,22 @@ class Sandbox:
         """Sets what the exporter says of a GPU, and withdraws it from `allocatable` or returns it."""
         requests.ask(self._layout, requests.SetHealth(node, gpu, healthy))
 
+    def rejoin(self, node: str) -> None:
+        """The Node object is deleted and registers again, with the same cards and nothing that was set on it."""
+        requests.ask(self._layout, requests.RejoinNode(node))
+
+    def reboot(self, node: str) -> None:
+        """Its running tests die, its boot id changes, and its GPUs are healthy again. Faults stay."""
+        requests.ask(self._layout, requests.RebootNode(node))
+
+    def swap(self, node: str, gpu: int, other_node: str, other_gpu: int) -> None:
+        """Two cards of one model change places, each with its fault. Both nodes reboot."""
+        requests.ask(self._layout, requests.SwapGpus(node, gpu, other_node, other_gpu))
+
+    def replace(self, node: str, gpu: int) -> None:
+        """A new card with no fault takes the slot, and the node reboots."""
+        requests.ask(self._layout, requests.ReplaceGpu(node, gpu))
+
     def gpus(self, node: str) -> list[SimulatedGpu]:
         """The truth about a node's GPUs, by the host's index."""
         return msgspec.convert(requests.ask(self._layout, requests.ListGpus(node)), list[SimulatedGpu])

@@ -31,6 +31,26 @@ class SetHealth(Struct, tag=True):
     healthy: bool
 
 
+class RejoinNode(Struct, tag=True):
+    node: str
+
+
+class RebootNode(Struct, tag=True):
+    node: str
+
+
+class SwapGpus(Struct, tag=True):
+    node: str
+    gpu: int
+    other_node: str
+    other_gpu: int
+
+
+class ReplaceGpu(Struct, tag=True):
+    node: str
+    gpu: int
+
+
 class ListGpus(Struct, tag=True):
     node: str
 
@@ -48,7 +68,10 @@ class AwaitControllers(Struct, tag=True):
     pass
 
 
-Request = AddNodes | RemoveNode | SetFault | SetHealth | ListGpus | FindPid | RestartApiServer | AwaitControllers
+_Repair = RejoinNode | RebootNode | SwapGpus | ReplaceGpu
+Request = (
+    AddNodes | RemoveNode | SetFault | SetHealth | _Repair | ListGpus | FindPid | RestartApiServer | AwaitControllers
+)
 
 
 class Reply(Struct):

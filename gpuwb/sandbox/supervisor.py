@@ -44,6 +44,14 @@ class _RequestServer(ThreadingUnixStreamServer):
                 machine.set_fault(gpu, fault)
             case requests.SetHealth(node, gpu, healthy):
                 self._agent.set_health(node, gpu, healthy)
+            case requests.RejoinNode(node):
+                self._agent.rejoin(node)
+            case requests.RebootNode(node):
+                self._agent.reboot(node)
+            case requests.SwapGpus(node, gpu, other_node, other_gpu):
+                self._agent.swap(node, gpu, other_node, other_gpu)
+            case requests.ReplaceGpu(node, gpu):
+                self._agent.replace(node, gpu)
             case requests.ListGpus(node):
                 return self._agent.machine(node).gpus
             case requests.FindPid(namespace, pod):

@@ -1,9 +1,10 @@
 """A cluster's history as a watcher uses it: a full disk must keep no GPU from its test."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 
+from gpuwb.cluster.results.pruned import PrunedCampaign
 from gpuwb.history.database import HistoryError
 from gpuwb.history.store import History
 from gpuwb.model.results.events import TestEvent
@@ -33,6 +34,10 @@ class BestEffortHistory(History):
     def add_events(self, events: Iterable[TestEvent], collected: Iterable[datetime] | None = None) -> None:
         with self._best_effort():
             super().add_events(events, collected)
+
+    def note_pruned(self, pruned: Mapping[str, PrunedCampaign]) -> None:
+        with self._best_effort():
+            super().note_pruned(pruned)
 
     def add_plan(self, campaign: str, packed: bytes) -> None:
         self._unsaved_plans.add(campaign)

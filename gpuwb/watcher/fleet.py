@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 import msgspec
@@ -14,6 +14,7 @@ from gpuwb.campaign.execution.controller import CampaignController
 from gpuwb.campaign.execution.garbage_collection import sweep, sweep_labels
 from gpuwb.campaign.planning.plan import Limits, PlanData
 from gpuwb.campaign.planning.planner import Request, plan_nodes
+from gpuwb.campaign.planning.reach import approach
 from gpuwb.campaign.planning.stored import find_plan, offer_plan
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import NODES, PODS, ApiError
@@ -23,7 +24,7 @@ from gpuwb.cluster.client.objects import Node, Pod
 from gpuwb.cluster.jobs.job import PodSettings
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
 from gpuwb.cluster.nodes.node_labels import Patch, change_node, foreign_running_labels, status_of
-from gpuwb.cluster.nodes.queries import check_selector, find_tenants
+from gpuwb.cluster.nodes.queries import check_selector, find_tenants, gpu_nodes
 from gpuwb.cluster.nodes.tenants import Tenants, is_test
 from gpuwb.cluster.results.events import announce_config_error
 from gpuwb.cluster.results.journal import write_entry
@@ -31,20 +32,23 @@ from gpuwb.config.choices import Choice, case_resolver
 from gpuwb.errors import ClusterError, GpuwbError
 from gpuwb.health.fleet import FleetReader
 from gpuwb.health.rules.findings import NodeHealth
+from gpuwb.health.status.node import NodeStatus
+from gpuwb.health.symptoms import UNNAMED
 from gpuwb.history.store import History
-from gpuwb.history.sync import prune, sync
+from gpuwb.history.sync import sync
 from gpuwb.lifecycle.listeners import listeners_for
+from gpuwb.lifecycle.pruning import prune
+from gpuwb.lifecycle.reconciling import reconcile, restore_quarantines
+from gpuwb.lifecycle.releasing import is_ready_for_retest
+from gpuwb.lifecycle.statuses import Statuses, read_statuses
 from gpuwb.model.names import digest
 from gpuwb.model.nodes.incidents import Incidents
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.events import Dialect
 from gpuwb.model.results.journal import Entry
-from gpuwb.model.results.verdicts import Verdict
 from gpuwb.watcher.best_effort import BestEffortHistory
 from gpuwb.watcher.loop import Ready, Watcher, explain
-from gpuwb.watcher.reach import approach
 from gpuwb.watcher.settings import WatchSettings
-from gpuwb.watcher.symptoms import UNNAMED
 
 # Well within the hour for which Kubernetes keeps an Event.
 _SYNC_EVERY_S = 600
@@ -54,7 +58,7 @@ _PRUNE_EVERY_S = 6 * 3600
 # Between a watcher's claim and its storing the plan.
 _CLAIM_PATIENCE_S = 20
 _NEW_FOR = timedelta(days=1)
-_WELCOMES = 5
+_ATTEMPTS = 5
 # An exporter and a device plugin each look every 30 s, so for a while they disagree.
 _EXPORTER_LAG = timedelta(seconds=60)
 
@@ -75,6 +79,7 @@ class FleetWatcher(Watcher):
         self._live_pods: dict[str, Pod] = {}
         # As of this poll.
         self._nodes: dict[str, GpuNode] = {}
+        self._known: dict[str, NodeStatus] = {}
         self._tenants = Tenants()
         self._amd_runners: set[str] = set()
         self._synced = self._pruned = -math.inf
@@ -152,10 +157,24 @@ class FleetWatcher(Watcher):
         sync(self._cluster, self._history)
         if self._prunes and not self._history.problem and self._synced - self._pruned > _PRUNE_EVERY_S:
             self._pruned = self._synced
-            prune(self._cluster, self._history.strict)
+            nodes = list(gpu_nodes(self._cluster.api))
+            prune(read_statuses(self._cluster, nodes, self.settings.sources), self._history.strict)
 
-    def _failing(self) -> list[str]:
-        return sorted(name for name, node in self._nodes.items() if node.labels.get(keys.VERDICT) == Verdict.FAIL)
+    def _statuses(self, healths: Sequence[NodeHealth]) -> list[NodeStatus]:
+        # Afresh, since a test may have ended, or an incident begun, since the poll read the nodes.
+        with self._lock:
+            live = (self._live_nodes.get(health.node, self._nodes[health.node].source) for health in healths)
+            nodes = [describe(node) or self._nodes[node.metadata.name] for node in live]
+        statuses, settings = Statuses(self._cluster, nodes, healths), self.settings
+        self._known = statuses.by_node
+        try:
+            reconcile(statuses)
+            cap, adds = settings.quarantine_cap, bool(settings.max_quarantined)
+            for warning in restore_quarantines(statuses, cap, quarantines_failed=adds):
+                self._warn(warning)
+        except ApiError as error:
+            self._warn(f"cannot update the nodes' labels: {error}")
+        return list(statuses.by_node.values())
 
     def _remembered(self, node: str) -> Incidents:
         return self._incidents_of(self._nodes[node].source)
@@ -184,7 +203,9 @@ class FleetWatcher(Watcher):
             return "no source says which GPU was withdrawn; waiting for its exporter to name it"
         if node.name in self._amd_runners or foreign_running_labels(node.source):
             return "not tested: AMD's own test runner is running on the node"
-        way = approach(node, health, due, self._tenants.holders(node.name))
+        way = approach(
+            node, health, {slot: item.symptom for slot, item in due.items()}, self._tenants.holders(node.name)
+        )
         if isinstance(way, str):
             return way
         if way.allocatable is not None and self._has_new_tenant(node.name):
@@ -197,7 +218,7 @@ class FleetWatcher(Watcher):
             allocatable=way.allocatable,
             whole=way.allocatable is None,
         )
-        plan = plan_nodes(self._cluster, request, [node.source], self._tenants)
+        plan = plan_nodes(self._cluster, request, [node.source], self._tenants, self._known)
         (step,) = plan.steps
         if obstacle := (step.skip and f"{step.skip.reason}. {step.skip.next_step}") or step.waits_for:
             return "; ".join(filter(None, (way.note, obstacle)))
@@ -209,17 +230,25 @@ class FleetWatcher(Watcher):
         holders = find_tenants(self._cluster.api, node).holders(node)
         return any(pod.metadata.uid not in known and not is_test(pod) for pod in holders)
 
-    def _welcome(self, health: NodeHealth) -> Execution | None:
-        source = self._nodes[health.node].source
+    def _other_test(self, health: NodeHealth) -> Execution | None:
+        source, status = self._nodes[health.node].source, self._known.get(health.node)
+        if self.settings.auto_release and status and is_ready_for_retest(status):
+            repair = digest(f"{source.metadata.uid} {status.facts.boot_id} {[log.key for log in status.removed]}")
+            request = replace(self._request(Choice()), nodes=(health.node,), retest=True, release=True)
+            return self._attempt(f"retest-{repair}", request, source)
         age = self._now() - (source.metadata.creation_timestamp or self._now())
         if not self.settings.new_nodes or age > _NEW_FOR or status_of(source).tested:
             return None
-        names = (f"new-{digest(source.metadata.uid)}-{attempt}" for attempt in range(_WELCOMES))
+        request = self._request(Choice(recipe=self.settings.new_nodes))
+        return self._attempt(f"new-{digest(source.metadata.uid)}", request, source)
+
+    def _attempt(self, name: str, request: Request, node: Node) -> Execution | None:
+        """The name is the same in every watcher, so that they share one campaign."""
+        names = (f"{name}-{attempt}" for attempt in range(_ATTEMPTS))
         campaign = next((name for name in names if not self._history.has_finished(name)), None)
         if campaign is None:
             return None
-        request = replace(self._request(Choice(recipe=self.settings.new_nodes)), campaign=campaign)
-        plan = plan_nodes(self._cluster, request, [source], self._tenants)
+        plan = plan_nodes(self._cluster, replace(request, campaign=campaign), [node], self._tenants, self._known)
         # Until its driver is up, or while it is busy, the node is simply looked at again at the next poll.
         return None if plan.steps[0].skip or plan.steps[0].waits_for else self._execution(campaign, plan)
 
@@ -231,16 +260,16 @@ class FleetWatcher(Watcher):
             device=self.device,
             dialect=settings.dialect,
             tolerate=settings.tolerate,
-            limits=Limits(max_quarantined=settings.max_quarantined),
+            limits=Limits(max_quarantined=settings.max_quarantined, quarantine_cap=settings.quarantine_cap),
         )
 
     def _execution(self, campaign: str, plan: PlanData | None) -> Execution | None:
         plan = offer_plan(self._cluster, plan) if plan else self._stored_plan(campaign)
         if plan is None:
             return None
-        return CampaignController(
-            self._cluster, plan, self._history, self._pod_settings, listeners_for(self._cluster, plan)
-        )
+        # The poll that starts the test has just restored the node's labels.
+        listeners = listeners_for(self._cluster, plan, self.settings.sources)._replace(before=lambda: None)
+        return CampaignController(self._cluster, plan, self._history, self._pod_settings, listeners)
 
     def _stored_plan(self, campaign: str) -> PlanData | None:
         """Another watcher may have claimed the incident a moment ago, and be about to store it."""

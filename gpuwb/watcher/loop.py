@@ -16,12 +16,13 @@ from gpuwb.cluster.client.api import ApiError
 from gpuwb.config.choices import Choice, case_resolver
 from gpuwb.errors import ClusterError, GpuwbError
 from gpuwb.health.rules.findings import NodeHealth
+from gpuwb.health.status.node import NodeStatus
+from gpuwb.health.symptoms import UNNAMED, unhealthy_and_healthy
 from gpuwb.model.names import digest
 from gpuwb.model.nodes.incidents import Incident, Incidents, advance, claim, decode_incidents, settle, suspect_nodes
 from gpuwb.model.results.cases import Backend, Trigger
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.watcher.settings import WatchSettings
-from gpuwb.watcher.symptoms import UNNAMED, unhealthy_and_healthy
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ _STORM = "That suggests a fault in the health source. To test them anyway, raise
 _SUSPECT_SHARE, _LEAST_SUSPECT, _MOST_SUSPECT = 0.25, 2, 20
 NO_ROOM = "the limit on tests at once is reached (--max-nodes)"
 WHOLE_POLL = ""
+_STATUSES = "the GPUs' statuses"
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Poll:
     # Of one node, or of the WHOLE_POLL.
     problems: dict[str, str] = field(default_factory=dict)
     incidents: dict[str, Incidents] = field(default_factory=dict)
-    # Nodes with an open test failure, which no health source knows of.
-    failing: list[str] = field(default_factory=list)
+    # What is shown. Only `health` starts a test: an open failure is no new incident.
+    statuses: list[NodeStatus] = field(default_factory=list)
 
     @property
     def has_health(self) -> bool:
@@ -92,7 +94,6 @@ class Watcher(ABC):
         with _noting(poll.problems, WHOLE_POLL):
             self._reload()
             poll.health = self._read_health()
-            poll.failing = self._failing()
         if not poll.has_health:
             return poll
         self.lost = {health.node: self.lost[health.node] for health in poll.health if health.node in self.lost}
@@ -101,10 +102,16 @@ class Watcher(ABC):
                 self._notice(poll, health)
         share = min(max(int(len(poll.health) * _SUSPECT_SHARE), _LEAST_SUSPECT), _MOST_SUSPECT)
         poll.held_back = suspect_nodes(poll.incidents, self.settings.max_unhealthy or share)
+        self.update_statuses(poll)
         for health in poll.health:
             with _noting(poll.problems, health.node):
                 self._attend(poll, health)
         return poll
+
+    def update_statuses(self, poll: Poll) -> None:
+        """If they cannot be read, GPUs are still tested."""
+        with _noting(poll.problems, _STATUSES):
+            poll.statuses = self._statuses(poll.health)
 
     def collect(self) -> list[Execution]:
         """The tests that have ended since the last call."""
@@ -135,6 +142,9 @@ class Watcher(ABC):
     def _read_health(self) -> list[NodeHealth]: ...
 
     @abstractmethod
+    def _statuses(self, healths: Sequence[NodeHealth]) -> list[NodeStatus]: ...
+
+    @abstractmethod
     def _remembered(self, node: str) -> Incidents:
         """As it was before this poll read the node's health."""
 
@@ -156,12 +166,9 @@ class Watcher(ABC):
     @abstractmethod
     def _announce_config_error(self, message: str) -> None: ...
 
-    def _welcome(self, health: NodeHealth) -> Execution | None:
-        """The test of a node that has just joined, if one is due."""
+    def _other_test(self, health: NodeHealth) -> Execution | None:
+        """The test of a node that has just joined or been repaired, if one is due."""
         return None
-
-    def _failing(self) -> list[str]:
-        return []
 
     def _now(self) -> datetime:
         return datetime.now(UTC)
@@ -244,7 +251,7 @@ class Watcher(ABC):
                 poll.waiting[node] = ready
                 return
             incidents = self._claim(node, incidents, ready)
-        elif self.has_room and not self.settings.turned_off and (execution := self._welcome(health)):
+        elif self.has_room and not self.settings.turned_off and (execution := self._other_test(health)):
             self._run(node, execution)
         # Or the pass of one GPU would stand for its neighbour, which the test leaves out.
         in_test = {slot for slot, item in incidents.items() if item.is_testing and not item.began_in_test}

@@ -1,7 +1,7 @@
 """Watching a lone machine. Incidents are remembered in a file beside the history."""
 
 import fcntl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -16,15 +16,17 @@ from gpuwb.errors import UsageError
 from gpuwb.files.writing import replace_file
 from gpuwb.health.rules.findings import NodeHealth
 from gpuwb.health.sources.machine import read_machine
+from gpuwb.health.status.node import NodeStatus
+from gpuwb.health.symptoms import UNNAMED, slot_of, target_of
 from gpuwb.history.database import HistoryError
 from gpuwb.history.store import History
+from gpuwb.lifecycle.machine import machine_status
 from gpuwb.model.nodes.incidents import Incidents
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.journal import Entry
 from gpuwb.runner.engine.run import list_gpus
 from gpuwb.watcher.loop import Ready, Watcher
 from gpuwb.watcher.settings import WatchSettings
-from gpuwb.watcher.symptoms import UNNAMED, slot_of, target_of
 
 _AFTER_PASS = "It can still be given work. The driver goes on reporting the old error until the GPU is reset."
 
@@ -54,6 +56,9 @@ class MachineWatcher(Watcher):
     def close(self) -> None:
         super().close()
         self._lock.close()
+
+    def _statuses(self, healths: Sequence[NodeHealth]) -> list[NodeStatus]:
+        return [machine_status(health, self._history, self._warn) for health in healths]
 
     def _load(self) -> Incidents:
         try:

@@ -30,6 +30,9 @@ class WatchSettings(Struct, frozen=True, kw_only=True):
     max_unhealthy: int | None = None
     # The most nodes that may be in quarantine for the watcher to add one; 0 for never.
     max_quarantined: int = 0
+    # The same for restoring a quarantine that a node has lost.
+    quarantine_cap: int = WatchOptions().max_quarantined
+    auto_release: bool = False
     # The recipe for each node that has never been tested and joined within the last day.
     new_nodes: str | None = None
     # Why no test may start, if none may.

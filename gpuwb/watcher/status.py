@@ -39,7 +39,7 @@ class Status(Collector):
 
     def collect(self) -> Iterator[Metric]:
         poll, watcher = self._poll, self._watcher
-        states = Counter(gpu.state.value for node in poll.health for gpu in node.gpus)
+        states = Counter(gpu.health.state.value for node in poll.statuses for gpu in node.gpus)
         yield _family(GaugeMetricFamily("gpuwb_gpus", "GPUs by health.", labels=["state"]), State, states)
         tests = CounterMetricFamily("gpuwb_tests", "Finished automatic tests, by verdict.", labels=["verdict"])
         yield _family(

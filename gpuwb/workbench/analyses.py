@@ -1,18 +1,22 @@
 """The part of a workbench that looks back over its history."""
 
 import contextlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from gpuwb.analysis import comparison
+from gpuwb.analysis.faults import Present
 from gpuwb.analysis.fleet import Review, review
 from gpuwb.analysis.life import life_of
 from gpuwb.analysis.outliers import STATES, outlier_rows, place_all
 from gpuwb.analysis.timeline import gap_rows, timeline_rows
+from gpuwb.cluster.results.pruned import PrunedCampaign
 from gpuwb.config.amd import parse_trigger
-from gpuwb.errors import ClusterError, UsageError, suggestion
+from gpuwb.errors import ClusterError, GpuwbError, UsageError, suggestion
 from gpuwb.files.fields import build
+from gpuwb.health.status.gpu import GpuStatus, Status
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
 from gpuwb.model.results.cases import Backend
@@ -29,10 +33,13 @@ from gpuwb.workbench.options.campaign import Nodes, node_names
 from gpuwb.workbench.options.connection import Connection, Synced
 from gpuwb.workbench.scope import Scope, fleet_scope, job_scope
 
+_log = logging.getLogger(__name__)
+
 _MOST_DAYS = 3660
 _OUTLIER_DAYS = 30
 # So many cards' earlier runs, from so far back, tell how much one run differs from the next.
 _NOISE_CARDS, _NOISE_DAYS = 200, 30
+_PRUNED = "They were pruned from the cluster before this history synced them: use the history of whoever pruned them."
 _FAILURES = ("TestFailed", "TestTimedOut")
 
 
@@ -56,10 +63,8 @@ class Analyses:
         since, until = _period(days)
         if pods_namespace and pods is None:
             raise UsageError("--pods-namespace needs --pods")
-        scope = (
-            fleet_scope(self._connection) if pods is None else job_scope(self._connection.cluster, pods, pods_namespace)
-        )
-        history, gaps = self._synced()
+        scope = fleet_scope(self._connection) if pods is None else job_scope(self._connection, pods, pods_namespace)
+        history, gaps = self._synced(since)
         backend, left_out = _choose_device(self._connection, history, device)
         rows = _outlier_rows(history, backend, since, scope)
         facts = [*self._facts(since, until), f"pods {pods}" if pods else ""]
@@ -78,6 +83,7 @@ class Analyses:
         synced = self._connection.sync()
         history = synced.history
         old, new = _campaign(history, before), _campaign(history, after)
+        pruned = _pruned_caveats({name: gap for name, gap in history.gaps().items() if name in (before, after)})
         devices = {reading.device for reading in (*old, *new)}
         if len(devices) > 1:
             raise UsageError(
@@ -87,7 +93,8 @@ class Analyses:
         sampled = uuids[:: len(uuids) // _NOISE_CARDS + 1]
         runs = history.readings(uuids=sampled, device=old[0].device, since=old[0].time - timedelta(days=_NOISE_DAYS))
         found = comparison.compare(old, new, [run for run in runs if run.time <= old[-1].time], percent / 100)
-        caveats = [*_unreported(self._connection, synced, after, new), *_old_drivers(history, found.settings, new)]
+        caveats = [*(pruned or _unreported(self._connection, synced, after, new))]
+        caveats += _old_drivers(history, found.settings, new)
         if old[0].time > new[-1].time:
             caveats.insert(0, Caveat(f"Campaign {before} is the later of the two: before and after may be swapped."))
         facts = [f"before: {before}", f"after: {after}", self._where(), f"tolerance {percent:g}%"]
@@ -96,9 +103,10 @@ class Analyses:
     def fleet_report(self, *, days: float = 7, device: str | None = None) -> Analysis:
         """New, open and fixed faults, coverage, slow GPUs, drift, repeat offenders, GPU-hours and Events."""
         since, until = _period(days)
-        (history, gaps), scope = self._synced(), fleet_scope(self._connection)
+        (history, gaps), scope = self._synced(since), fleet_scope(self._connection)
         backend, left_out = _choose_device(self._connection, history, device)
-        found = review(history, backend, since, until, scope.counts if scope else None, scope.joined if scope else {})
+        counts, joined = (scope.counts, scope.joined) if scope else (None, {})
+        found = review(history, backend, since, until, counts, joined, self._present(scope, backend))
         slow = _outlier_rows(history, backend, min(since, until - timedelta(days=_OUTLIER_DAYS)), scope)
         events = _timeline(history, since, until, backend is Backend.SIM) if self._connection.remote else None
         caveats = [*gaps, *left_out, *self._scope_caveats(scope)]
@@ -125,7 +133,7 @@ class Analyses:
         given |= {"reason": reason and reasons[reason.lower()]}
         filters = {name: (value,) for name, value in given.items() if value} | {"node": node_names(nodes)}
         wanted = {name: values for name, values in filters.items() if values}
-        history, caveats = self._synced()
+        history, caveats = self._synced(since)
         whole = _timeline(history, since, until, None)
         rows = [row for row in whole.events if all(row[name] in values for name, values in wanted.items())]
         facts = [*self._facts(since, until), *(f"{name} {', '.join(values)}" for name, values in wanted.items())]
@@ -137,13 +145,19 @@ class Analyses:
 
     def life(self, gpu: str) -> Analysis:
         """One GPU's runs, health incidents, counters and drift, on every node. `gpu` is its UUID or serial number."""
-        history, gaps = self._synced()
-        return Analysis(life.dashboard(life_of(history, gpu), [self._where()], gaps), "timeline")
+        history, caveats = self._synced(None)
+        present = self._present_for(history)
+        found = life_of(history, gpu, present)
+        caveats += [_status_caveat(one) for one in present.gpus if _is_about(one, found.latest.gpu.uuid)]
+        return Analysis(life.dashboard(found, [self._where()], caveats), "timeline")
 
     def evidence(self, gpu: str, path: str | Path | None = None) -> Path:
         """Write a ZIP archive on one GPU for its vendor, to the given file or folder. It names no tenant."""
         history = self._connection.synced_history()
-        return write_evidence(history, life_of(history, gpu), path)
+        for caveat in _pruned_caveats(history.gaps()):
+            _log.warning("%s", caveat.text)
+        present = self._present_for(history)
+        return write_evidence(history, life_of(history, gpu, present), present, path)
 
     def evidence_for(self, analysis: Analysis, folder: str | Path | None) -> list[Path]:
         """An archive in `folder` for each open fault of a fleet report. With no folder, none is written."""
@@ -151,11 +165,20 @@ class Analyses:
             return []
         faults, history = analysis.table("faults"), self._connection.synced_history()
         uuids = faults.loc[faults["closed"].isna(), "uuid"].dropna().unique()
-        return [write_evidence(history, life_of(history, uuid), f"{folder}/") for uuid in uuids]
+        present, recorded = self._present_for(history), filter(lambda uuid: history.results(uuid=uuid), uuids)
+        return [write_evidence(history, life_of(history, uuid, present), present, f"{folder}/") for uuid in recorded]
 
-    def _synced(self) -> tuple[History, list[Caveat]]:
+    def _synced(self, since: datetime | None) -> tuple[History, list[Caveat]]:
         synced = self._connection.sync()
-        return synced.history, _sync_caveats(synced)
+        gaps = {name: gap for name, gap in synced.history.gaps().items() if since is None or gap.time >= since}
+        return synced.history, [*_sync_caveats(synced), *_pruned_caveats(gaps)]
+
+    def _present(self, scope: Scope | None, device: Backend) -> Present:
+        cluster = self._connection.remote
+        return scope.present if scope and cluster and cluster.is_on_gpus(device) else Present()
+
+    def _present_for(self, history: History) -> Present:
+        return self._present(fleet_scope(self._connection), _choose_device(self._connection, history, None)[0])
 
     def _scope_caveats(self, scope: Scope | None) -> Sequence[Caveat]:
         if scope is None and self._connection.remote:
@@ -177,6 +200,25 @@ def _sync_caveats(synced: Synced) -> list[Caveat]:
     if names := synced.passed_over:
         return [Caveat(f"Left out: {count(len(names), 'record')} that could not be read ({some_of(names)}).")]
     return []
+
+
+def _pruned_caveats(gaps: Mapping[str, PrunedCampaign]) -> list[Caveat]:
+    if not gaps:
+        return []
+    text = (
+        f"This history lacks records of {count(len(gaps), 'campaign')} ({some_of(gaps)}), the last of which ended "
+        f"{minute(max(gap.time for gap in gaps.values()))} UTC. {_PRUNED}"
+    )
+    return [Caveat(text, Verdict.SKIPPED, "records are missing")]
+
+
+def _is_about(gpu: GpuStatus, uuid: str | None) -> bool:
+    return gpu.health.gpu.uuid == uuid and gpu.health.state.is_fault
+
+
+def _status_caveat(gpu: GpuStatus) -> Caveat:
+    at_best = {"fail": Verdict.FAIL, "incomplete": Verdict.SKIPPED}.get(gpu.verdict, Verdict.WARN)
+    return Caveat(f"Now in {gpu.health.node}: {gpu.status}. {gpu.reason}. {gpu.next_step}", at_best, gpu.status.value)
 
 
 def _period(days: float) -> tuple[datetime, datetime]:
@@ -201,17 +243,10 @@ def _choose_device(connection: Connection, history: History, device: str | None)
 
 def _beyond_the_history(found: Review, scope: Scope, events: Sequence[Row]) -> list[Caveat]:
     """The failures that nodes and Events show, and no record does."""
-    at_fault = {row["node"] for row in found.open_faults}
     failed = {row["node"] for row in events if row["reason"] in _FAILURES and row["node"] in scope.counts}
     unrecorded = failed - {row["node"] for row in found.faults}
     warning = Verdict.WARN, "no open fault, but warnings"
     problems = (
-        (
-            "Labelled as failed by runs that are not in this history",
-            scope.failing - at_fault,
-            Verdict.FAIL,
-            "open faults",
-        ),
         ("In quarantine", scope.quarantined, Verdict.WARN, "no open fault, but nodes in quarantine"),
         ("The device plugin has withdrawn a GPU on", scope.withdrawn, *warning),
         (
@@ -229,6 +264,9 @@ def _outlier_rows(history: History, device: Backend, since: datetime, scope: Sco
     rows = outlier_rows(placings, history.readings(uuids=slow, device=device, since=since))
     if scope is None:
         return rows
+    failed = {gpu.health.gpu.uuid: gpu for gpu in scope.present.gpus if gpu.status.rank <= Status.NOT_RETESTED.rank}
+    for row in (row for row in rows if row["state"] == "sound" and row["uuid"] in failed):
+        row |= {"state": "unjudged", "finding": f"its speed is normal, but it is {failed[row['uuid']].status}"}
     untested = {"state": "unjudged", "finding": "no result in this period", "simulated": device is Backend.SIM}
     return sorted(scope.narrow(rows, untested), key=lambda row: STATES.index(row["state"]))
 
@@ -241,6 +279,8 @@ def _timeline(history: History, since: datetime, until: datetime, simulated: boo
 def _campaign(history: History, name: str) -> list[Reading]:
     if readings := history.readings(campaign=name):
         return readings
+    if name in history.gaps():
+        raise GpuwbError(f"this history lacks the records of campaign {name}. {_PRUNED}")
     hint = suggestion(str(name), history.campaigns()) or " `gpuwb history` lists the campaigns."
     raise UsageError(f"the history has no campaign {name!r}.{hint}")
 

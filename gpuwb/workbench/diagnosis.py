@@ -1,5 +1,6 @@
 """The part of a workbench that says which GPU is faulty."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,25 +9,24 @@ from html import escape
 from pathlib import Path
 
 import pandas as pd
+from msgspec.structs import replace
 
 from gpuwb.cluster.client import keys
-from gpuwb.cluster.client.api import Api
-from gpuwb.cluster.client.objects import Pod
-from gpuwb.cluster.jobs import pre_start
 from gpuwb.cluster.nodes import queries
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
-from gpuwb.cluster.nodes.node_labels import status_of
-from gpuwb.cluster.nodes.tenants import UNFINISHED, Tenants
+from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.errors import ClusterError, UsageError
 from gpuwb.files.fields import build
 from gpuwb.files.text import printable
-from gpuwb.health.fleet import FleetReader, Sources
+from gpuwb.health.fleet import Sources, pods_for_health
 from gpuwb.health.rules.findings import HEALTH_COLUMNS, GpuHealth, HealthFinding, NodeHealth, State, health_rows
 from gpuwb.health.saved import read_saved
 from gpuwb.health.sources.machine import read_machine
-from gpuwb.health.triage import Assessment, Past, Suspect, assess, gpu_name
+from gpuwb.health.status.node import NodeStatus, gpu_name, quarantine_columns
+from gpuwb.health.triage import Assessment, Past, Suspect, assess
 from gpuwb.history.database import HistoryError
-from gpuwb.model.nodes.status import NodeTestStatus
+from gpuwb.lifecycle.machine import machine_status
+from gpuwb.lifecycle.statuses import read_statuses
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import Gpu
 from gpuwb.views.html.rendering import with_code
@@ -64,14 +64,15 @@ class Triage:
 
     @property
     def gpus(self) -> pd.DataFrame:
-        """A row for each GPU, as in `health`, with open test failures among the findings."""
+        """A row for each GPU, as in `health`, with its past and the node's quarantine."""
         past = {
-            suspect.health: {"since": suspect.since, "episodes": suspect.earlier, "past": list(suspect.episodes)}
+            id(suspect.status): {"since": suspect.since, "episodes": suspect.earlier, "past": list(suspect.episodes)}
             for suspect in self._assessment.suspects
         }
-        gpus = self._assessment.gpus
-        rows = (row | past.get(gpu, {}) for gpu, row in zip(gpus, health_rows(gpus), strict=True))
-        return frame(rows, (*HEALTH_COLUMNS, "since", "episodes", "past"))
+        status = self._assessment.status
+        quarantine = quarantine_columns(status.facts.quarantine)
+        rows = (gpu.health_row() | past.get(id(gpu), {}) | quarantine for gpu in status.gpus)
+        return frame(rows, (*HEALTH_COLUMNS, "since", "episodes", "past", *quarantine))
 
     def __repr__(self) -> str:
         return "\n\n".join(
@@ -94,27 +95,32 @@ class Triage:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(sections)}</div>'
 
     def _sections(self) -> Iterator[_Section]:
-        found = self._assessment
-        counts = ((sum(gpu.state is state and gpu.gpu != Gpu() for gpu in found.gpus), state) for state in State)
-        lines = [("GPUs", ", ".join(f"{count} {state}" for count, state in counts if count) or "none is identified")]
+        found, status = self._assessment, self._assessment.status
+        states = [gpu.health.state for gpu in status.gpus if gpu.health.gpu != Gpu()]
+        counts = [f"{states.count(state)} {state}" for state in State if state in states]
+        lines = [("Status", status.status.value), ("GPUs", ", ".join(counts) or "none is identified")]
         lines += [("Node", "; ".join(self._node_notes))] if self._node_notes else []
-        lines += _labelled("GPU pods", found.pods) + _labelled("Silent", found.problems)
-        yield f"{found.node} ({self._where}): {found.state}", lines
+        if quarantine := status.facts.quarantine:
+            by = f"by {quarantine.who or 'someone unknown'} at {quarantine.began:%Y-%m-%d %H:%M} UTC"
+            lines.append(("Quarantine", f"{by}: {quarantine.why or 'no reason was given'}"))
+        lines += _labelled("GPU pods", found.pods) + _labelled("No data", status.health.problems)
+        yield f"{status.facts.name} ({self._where}): {found.state}", lines
         for suspect in found.suspects:
-            yield f"{gpu_name(suspect.health.gpu)}: {suspect.health.state}", self._lines(suspect)
+            health = suspect.status.health
+            yield f"{gpu_name(health.gpu)}: {health.state}", self._lines(suspect)
         yield f"Next step: {found.next_step}", []
 
     def _lines(self, suspect: Suspect) -> list[tuple[str, str]]:
-        health, gpu = suspect.health, suspect.health.gpu
+        health, gpu = suspect.status.health, suspect.status.health.gpu
         names = {"UUID": gpu.uuid, "Serial": gpu.serial, "PCI": gpu.pci, "Model": gpu.model}
         evidence = [f"{item.source}: {item.text} [{self._age(item, suspect.since)}]" for item in health.findings]
-        unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "nothing in this history"
+        unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "no fault in this history"
         before = [f"yes, {suspect.earlier} in all", *suspect.episodes] if suspect.earlier else [unrecorded]
         return [
             *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),
             *_labelled("Evidence", evidence),
             *_labelled("Held by", health.workload or [_no_holder(health)]),
-            *_labelled("Before", before),
+            *_labelled("Earlier", before),
             ("Last test", suspect.last_test or "none in this history"),
         ]
 
@@ -133,67 +139,58 @@ class Diagnosis:
     def health(
         self, selector: str | None = None, *, nodes: Nodes | None = None, device: str = "cuda", **sources: object
     ) -> pd.DataFrame:
-        """A row for each GPU, with what the health sources say. `device` is for a local workbench.
+        """A row for each GPU: what the health sources say, and its open failures. `device` is for a local workbench.
 
         Sources: prometheus (a URL), exporter_selector, exporter_port, requests_per_second.
         """
-        chosen = self._sources(sources)
+        chosen = self._connection.sources(sources)
         if cluster := self._connection.remote:
             found = list(filter(None, map(describe, queries.choose_nodes(cluster.api, node_names(nodes), selector))))
-            healths = FleetReader(cluster.api, chosen).read(found, _pods(cluster.api, found))
+            statuses = list(read_statuses(cluster, found, chosen, most_scrapes=None).by_node.values())
         elif selector or nodes is not None or chosen != Sources():
             raise UsageError("nodes, selectors, exporters and Prometheus need a cluster, and this workbench is local")
         else:
-            healths = [read_machine(build(Backend, device, "device"))]
-        _warn_of_silences(healths)
-        return frame(health_rows(gpu for health in healths for gpu in health.gpus), HEALTH_COLUMNS)
+            statuses = [self._machine_status(device)]
+        _warn_of_silences([status.health for status in statuses])
+        return frame((gpu.health_row() for status in statuses for gpu in status.gpus), HEALTH_COLUMNS)
 
     def triage(self, node: str | None = None, *, device: str = "cuda", **sources: object) -> Triage:
         """Which of a node's GPUs is faulty, the evidence, who is affected and one next step. It changes nothing."""
-        cluster, chosen = self._connection.remote, self._sources(sources)
+        cluster, chosen = self._connection.remote, self._connection.sources(sources)
         if cluster is None:
-            health = read_machine(build(Backend, device, "device"))
-            if node not in (None, health.node):
-                raise UsageError(f"this workbench is local to {health.node}, and cannot look at {node}")
-            return Triage(self._assess(health, [], None), "this machine", datetime.now(UTC))
+            status = self._machine_status(device)
+            if node not in (None, status.facts.name):
+                raise UsageError(f"this workbench is local to {status.facts.name}, and cannot look at {node}")
+            return Triage(assess(status, [], self._past()), "this machine", datetime.now(UTC))
         if not node:
             raise UsageError("name the node to triage")
         found = describe(queries.choose_nodes(cluster.api, [node], None)[0])
         if found is None:
             raise UsageError(f"node {node} of context {cluster.context} has no GPU resource or GPU label")
-        pods = _pods(cluster.api, [found])
-        (health,) = FleetReader(cluster.api, chosen).read([found], pods)
+        pods = pods_for_health(cluster.api, [found])
+        status = read_statuses(cluster, [found], chosen, pods).by_node[node]
         holders = sorted(pod.full_name for pod in Tenants(pods).holders(node))
-        assessment = self._assess(health, holders, status_of(found.source))
+        assessment = assess(status, holders, self._past())
         return Triage(assessment, f"context {cluster.context}", cluster.api.now(), _node_notes(found))
 
-    def _sources(self, given: dict[str, object]) -> Sources:
-        return build(Sources, self._connection.defaults_for(Sources) | given, "the health sources")
+    def _machine_status(self, device: str, gpus: Sequence[Gpu] = ()) -> NodeStatus:
+        """`gpus` are the runner's, which may include some that no health source knows, such as a processor."""
+        health = read_machine(build(Backend, device, "device"))
+        known = {row.gpu.uuid: row for row in health.gpus if row.gpu.uuid}
+        unknown = GpuHealth(node=health.node, gpu=Gpu(), state=State.UNKNOWN)
+        health = replace(
+            health, gpus=tuple(replace(known.get(gpu.uuid or "", unknown), gpu=gpu) for gpu in gpus) or health.gpus
+        )
+        return machine_status(health, self._connection.history(), functools.partial(_log.warning, "%s"))
 
-    def _assess(self, health: NodeHealth, pods: list[str], node_status: NodeTestStatus | None) -> Assessment:
+    def _past(self) -> Past:
         try:
             history = self._connection.synced_history()
-            if node_status is None:
-                # A lone machine has no Node to remember its open failures.
-                node_status = NodeTestStatus()
-                runs = list(dict.fromkeys(row["run"] for row in history.results(nodes=[health.node])))
-                uuids = {gpu.gpu.uuid for gpu in health.gpus}
-                for record in sorted(history.records(runs), key=lambda record: record.finished):
-                    if any(result.gpu.uuid and result.gpu.uuid in uuids for result in record.gpus):
-                        node_status = node_status.after(record, len(health.gpus))
             cards = [latest.gpu for latest in history.latest_verdicts()]
-            past = Past(node_status, cards, history.entries(), lambda uuid: history.results(uuid=uuid))
+            return Past(cards, history.entries(), lambda uuid: history.results(uuid=uuid))
         except (HistoryError, ClusterError) as error:
             _log.warning("%s. Triage goes on without the history.", error)
-            past = Past(node_status or NodeTestStatus(), (), (), lambda _: [])
-        return assess(health, pods, past)
-
-
-def _pods(api: Api, nodes: Sequence[GpuNode]) -> list[Pod]:
-    """The unfinished pods, and those that a pre-start check has ended."""
-    where = f",spec.nodeName={nodes[0].name}" if len(nodes) == 1 else ""
-    unfinished = queries.list_pods(api, fields=UNFINISHED + where)
-    return [*unfinished, *queries.list_pods(api, labels=pre_start.LABEL, fields=f"status.phase=Failed{where}")]
+            return Past()
 
 
 def _node_notes(node: GpuNode) -> list[str]:

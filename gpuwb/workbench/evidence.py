@@ -15,13 +15,14 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
+from gpuwb.analysis.faults import Present, find_faults
 from gpuwb.analysis.life import COUNTER_COLUMNS, STORY_COLUMNS, Life
 from gpuwb.errors import UsageError
 from gpuwb.files.writing import replace_file
 from gpuwb.history.readings import Reading
 from gpuwb.history.store import History
 from gpuwb.model.names import shorten
-from gpuwb.model.nodes.status import recipe_name
+from gpuwb.model.nodes.failures import recipe_name
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import ActionResult, GpuResult, Record
 from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, Row, measurement_rows, write_csv
@@ -44,11 +45,11 @@ _FILES = {
 }
 
 
-def write_evidence(history: History, life: Life, chosen: str | Path | None) -> Path:
+def write_evidence(history: History, life: Life, present: Present, chosen: str | Path | None) -> Path:
     path = report_path(chosen, f"evidence-{shorten(str(life.latest.gpu.uuid))}", ".zip")
     zipped = io.BytesIO()
     with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in _contents(history, life).items():
+        for name, content in _contents(history, life, present).items():
             archive.writestr(name, content)
     try:
         replace_file(path, zipped.getvalue())
@@ -57,7 +58,7 @@ def write_evidence(history: History, life: Life, chosen: str | Path | None) -> P
     return path
 
 
-def _contents(history: History, life: Life) -> dict[str, str | bytes]:
+def _contents(history: History, life: Life, present: Present) -> dict[str, str | bytes]:
     aliases = {reading.run: f"run-{number}" for number, reading in enumerate(life.readings, 1)}
     judged = [reading for reading in life.readings if reading.is_judged]
     # The most telling last.
@@ -66,7 +67,7 @@ def _contents(history: History, life: Life) -> dict[str, str | bytes]:
     stored = {record.run: record for record in history.records([reading.run for reading in telling])}
     uuid = life.latest.gpu.uuid
     records = [_excerpt(stored[item.run], uuid, aliases[item.run]) for item in telling if item.run in stored]
-    sibling = _sibling(history, telling[-1]) if records else None
+    sibling = _sibling(history, telling[-1], present) if records else None
     told = Life(
         [replace(item, run=aliases[item.run], reason=item.reason if item.is_judged else "") for item in life.readings],
         [_public_entry(entry, aliases) for entry in life.entries],
@@ -89,13 +90,16 @@ def _contents(history: History, life: Life) -> dict[str, str | bytes]:
     return files
 
 
-def _sibling(history: History, reading: Reading) -> Record | None:
-    """A healthy card of the same model under the same load: of the same run, or else the latest elsewhere."""
+def _sibling(history: History, reading: Reading, present: Present) -> Record | None:
+    """A card of the same model that has never failed, under the same load: of the same run, or else the latest."""
     same_run = [item for item in history.readings(nodes=[reading.node], since=reading.time) if item.run == reading.run]
+    faults = find_faults(history, reading.device, history.entries(), present)
+    doubtful = {fault.gpu.uuid for fault in faults} | {reading.gpu.uuid}
+    doubtful |= {gpu.health.gpu.uuid for gpu in present.gpus if gpu.health.state.is_fault}
     for candidates in (lambda: same_run, lambda: reversed(history.end_readings(device=reading.device))):
         for other in candidates():
             is_same_model = (other.gpu.model, other.workload) == (reading.gpu.model, reading.workload)
-            if is_same_model and other.verdict is Verdict.PASS and other.gpu.uuid != reading.gpu.uuid:
+            if is_same_model and other.verdict is Verdict.PASS and other.gpu.uuid not in doubtful:
                 return next(
                     (_excerpt(found, other.gpu.uuid, "sibling") for found in history.records([other.run])), None
                 )

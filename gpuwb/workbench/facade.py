@@ -1,31 +1,37 @@
 """The workbench: one object for everything that an administrator does with a cluster's GPUs."""
 
-import socket
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from msgspec.structs import replace
 
 from gpuwb.campaign.execution.garbage_collection import CLEANUP_COLUMNS, clean_up
-from gpuwb.campaign.planning.planner import plan_cluster, plan_local
+from gpuwb.campaign.planning.planner import plan_local, plan_nodes
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.install.resources import install
 from gpuwb.cluster.jobs.job import RETENTION_S
 from gpuwb.cluster.nodes import queries
+from gpuwb.cluster.nodes.inventory import describe
+from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import build
-from gpuwb.history.sync import prune
+from gpuwb.health.fleet import pods_for_health
 from gpuwb.lifecycle.labelling import LABEL_COLUMNS, Relabelling, relabel
+from gpuwb.lifecycle.pruning import prune
+from gpuwb.lifecycle.statuses import read_statuses
 from gpuwb.model.nodes.taints import parse_taint
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.events import EVENT_COLUMNS, event_rows
 from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.runner.engine.run import list_gpus
+from gpuwb.views.html.rendering import count
 from gpuwb.workbench.analyses import Analyses
-from gpuwb.workbench.cards import CARD_COLUMNS, card_row, fleet_cards
+from gpuwb.workbench.cards import CARD_COLUMNS, card_rows
 from gpuwb.workbench.console import Consoles
 from gpuwb.workbench.diagnosis import Diagnosis
 from gpuwb.workbench.guarding import Guarding
@@ -38,7 +44,13 @@ from gpuwb.workbench.options.connection import Connection
 from gpuwb.workbench.options.frames import frame
 from gpuwb.workbench.upkeep import Upkeep
 
+_log = logging.getLogger(__name__)
+
 _DAY_S = 24 * 3600
+_LEFT_OUT = (
+    "the exporters of %s were not asked, so a fault that only they show is not listed. "
+    "Narrow the selector, set `prometheus`, or run `gpuwb health`."
+)
 
 
 def connect(
@@ -72,21 +84,25 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         return f"<Workbench on {where}>"
 
     def nodes(self, selector: str | None = None) -> pd.DataFrame:
-        """A row for each GPU node."""
-        api = self._connection.cluster.api
-        tenants = queries.find_tenants(api)
-        return frame(
-            (queries.node_row(node, tenants) for node in queries.gpu_nodes(api, selector)), queries.NODE_COLUMNS
-        )
+        """A row for each GPU node, with the status of its worst GPU."""
+        cluster = self._connection.cluster
+        nodes = list(queries.gpu_nodes(cluster.api, selector))
+        pods = pods_for_health(cluster.api, nodes)
+        statuses, tenants = read_statuses(cluster, nodes, self._connection.sources(), pods), Tenants(pods)
+        if statuses.left_out:
+            _log.warning(_LEFT_OUT, count(statuses.left_out, "node"))
+        rows = (queries.node_row(node, tenants) | statuses.by_node[node.name].row() for node in nodes)
+        return frame(rows, queries.NODE_COLUMNS)
 
     def gpus(self, selector: str | None = None, *, device: str = "cuda") -> pd.DataFrame:
-        """A row for each card, with its open finding or else its latest verdict. `device` is for this machine."""
-        tested = self._connection.synced_history().latest_verdicts()
+        """A row for each GPU, with its status. `device` is for this machine."""
+        history = self._connection.synced_history()
         if cluster := self._connection.remote:
-            return frame(fleet_cards(cluster.api, list(queries.gpu_nodes(cluster.api, selector)), tested), CARD_COLUMNS)
-        by_uuid = {latest.gpu.uuid: latest for latest in tested}
-        gpus = list_gpus(build(Backend, device, "device"))
-        return frame((card_row(socket.gethostname().lower(), gpu, by_uuid.get(gpu.uuid)) for gpu in gpus), CARD_COLUMNS)
+            nodes = list(queries.gpu_nodes(cluster.api, selector))
+            statuses = [*read_statuses(cluster, nodes, self._connection.sources(), most_scrapes=None).by_node.values()]
+        else:
+            statuses = [self._machine_status(device, list_gpus(build(Backend, device, "device")))]
+        return frame(card_rows(statuses, history.latest_verdicts()), CARD_COLUMNS)
 
     def pods(self, namespace: str | None = None, selector: str | None = None) -> pd.DataFrame:
         """A row for each pod, with the GPUs that it requests. By default, of every namespace."""
@@ -120,11 +136,22 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         chosen = parse_options(Options, {"recipe": recipe, **options}, self._connection)
         request = request_for(chosen, self._connection.read_live_config)
         cluster = self._connection.remote
-        return Plan(Launch(self._connection, plan_cluster(cluster, request) if cluster else plan_local(request)))
+        if cluster is None:
+            return Plan(Launch(self._connection, plan_local(request)))
+        nodes = queries.choose_nodes(cluster.api, request.nodes, request.selector)
+        gpu_nodes = list(filter(None, map(describe, nodes)))
+        pods = pods_for_health(cluster.api, ())
+        statuses = read_statuses(cluster, gpu_nodes, self._connection.sources(), pods).by_node
+        request = replace(request, route=self._connection.route())
+        return Plan(Launch(self._connection, plan_nodes(cluster, request, nodes, Tenants(pods), statuses)))
 
     def test(self, recipe: str | Path | None = None, *, detach: bool = False, **options: Any) -> Campaign:
         """Plan a campaign with the options of `plan`, and start it in the background."""
         return self.plan(recipe, **options).start(detach=detach)
+
+    def retest(self, nodes: Nodes | None = None, *, release: bool = False, **options: Any) -> Campaign:
+        """Run what failed, and `acceptance`, on whole nodes. With `release`, release each on which every GPU passes."""
+        return self.test(nodes=nodes, retest=True, release=release, **options)
 
     def attach(self, campaign: str | None = None) -> Campaign:
         """Resume a campaign, from any machine: nodes still waiting are started, and none is repeated."""
@@ -144,7 +171,9 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         """Delete from the cluster the old records that this history holds. Returns a row for each."""
         if not 0 <= days <= 36500:
             raise UsageError(f"days cannot be {days}")
-        gone = prune(self._connection.cluster, self._connection.history(), age_s=days * _DAY_S, dry_run=dry_run)
+        cluster = self._connection.cluster
+        statuses = read_statuses(cluster, list(queries.gpu_nodes(cluster.api)), self._connection.sources())
+        gone = prune(statuses, self._connection.history(), age_s=days * _DAY_S, dry_run=dry_run)
         rows = (
             {"name": item.name, "node": item.annotations.get(keys.NODE), "created": item.creation_timestamp}
             for item in gone

@@ -4,8 +4,11 @@ from typing import Any
 
 import pandas as pd
 
+from gpuwb.cluster.nodes.queries import find_nodes
 from gpuwb.config.options import WatchOptions
-from gpuwb.lifecycle.quarantine import QUARANTINE_COLUMNS, RELEASE_COLUMNS, quarantine, release
+from gpuwb.lifecycle.quarantine import QUARANTINE_COLUMNS, quarantine
+from gpuwb.lifecycle.reconciling import reconcile
+from gpuwb.lifecycle.releasing import RELEASE_COLUMNS, release
 from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.watch import Watch
 from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, parse_options
@@ -38,13 +41,19 @@ class Guarding:
         """Keep new pods off these nodes. Nothing is evicted. `run` is by default that of the open failure."""
         cluster = self._connection.cluster
         chosen = chosen_nodes(cluster.api, nodes, selector)
-        return frame(quarantine(cluster, chosen, reason, run, dry_run=dry_run), QUARANTINE_COLUMNS)
+        if dry_run:
+            return frame(quarantine(cluster, chosen, reason, run, dry_run=True), QUARANTINE_COLUMNS)
+        # Before, so that the node knows its cards' failures; after, so that those cards know of the quarantine.
+        names = [node.metadata.name for node in chosen]
+        reconcile(self._connection.statuses(names))
+        rows = quarantine(cluster, find_nodes(cluster.api, names), reason, run, dry_run=False)
+        reconcile(self._connection.statuses(names))
+        return frame(rows, QUARANTINE_COLUMNS)
 
     def release(
         self, nodes: Nodes | None = None, reason: str = "", *, selector: str | None = None, dry_run: bool = False
     ) -> pd.DataFrame:
-        """Lift our quarantine of these nodes, and close their open failures."""
-        cluster = self._connection.cluster
-        return frame(
-            release(cluster, chosen_nodes(cluster.api, nodes, selector), reason, dry_run=dry_run), RELEASE_COLUMNS
-        )
+        """Lift gpuwb's quarantine of these nodes, and close their open failures, with no test. See also `retest`."""
+        chosen = chosen_nodes(self._connection.cluster.api, nodes, selector)
+        statuses = self._connection.statuses([node.metadata.name for node in chosen])
+        return frame(release(statuses, chosen, reason, dry_run=dry_run), RELEASE_COLUMNS)

@@ -5,13 +5,18 @@ from pathlib import Path
 
 import pandas as pd
 
+from gpuwb.cluster.client import keys
 from gpuwb.cluster.nodes import queries
+from gpuwb.cluster.nodes.inventory import GpuNode
+from gpuwb.cluster.nodes.node_labels import quarantine_of
 from gpuwb.cluster.results import saved
 from gpuwb.config import amd
 from gpuwb.config.choices import Choice
+from gpuwb.health.status.node import quarantine_columns
 from gpuwb.model.recipes.recipe import builtin_recipes, load_recipe
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.events import EVENT_COLUMNS, event_rows
+from gpuwb.model.results.rows import Row
 from gpuwb.workbench.options.frames import frame
 
 _log = logging.getLogger(__name__)
@@ -37,7 +42,15 @@ def recipes(recipe: str | Path | None = None) -> pd.DataFrame:
 
 def read_nodes(path: str | Path) -> pd.DataFrame:
     """The GPU nodes in a saved `kubectl get nodes -o json` or `-o yaml`."""
-    return frame((queries.node_row(node, None) for node in saved.read_nodes(path)), queries.NODE_COLUMNS)
+    return frame(
+        (queries.node_row(node, None) | _as_saved(node) for node in saved.read_nodes(path)), queries.NODE_COLUMNS
+    )
+
+
+def _as_saved(node: GpuNode) -> Row:
+    """A saved Node has only its label to go by, since the failure logs and exporters are not in the file."""
+    quarantine = quarantine_of(node.source)
+    return {"verdict": node.labels.get(keys.VERDICT)} | quarantine_columns(quarantine)
 
 
 def read_events(path: str | Path) -> pd.DataFrame:

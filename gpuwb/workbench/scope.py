@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from gpuwb.analysis.faults import Present
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.nodes import queries
 from gpuwb.cluster.nodes.inventory import GpuNode
 from gpuwb.cluster.nodes.tenants import UNFINISHED, gpu_count, gpu_requests
 from gpuwb.errors import ClusterError, UsageError
-from gpuwb.health.fleet import FleetReader, Sources
+from gpuwb.health.fleet import FleetReader
+from gpuwb.lifecycle.statuses import read_statuses
 from gpuwb.model.results.records import Gpu
 from gpuwb.model.results.rows import Row
 from gpuwb.views.html.rendering import some_of
@@ -31,8 +33,7 @@ class Scope:
     caveats: Sequence[Caveat] = ()
     # A node that was rebuilt under its old name has other cards, so older results say nothing of it.
     joined: Mapping[str, datetime] = field(default_factory=dict)
-    # By the nodes' own labels, which may know of runs that this history has missed.
-    failing: set[str] = field(default_factory=set)
+    present: Present = field(default_factory=Present)
     quarantined: set[str] = field(default_factory=set)
     # The nodes whose device plugin holds a GPU back just now.
     withdrawn: set[str] = field(default_factory=set)
@@ -65,19 +66,21 @@ def fleet_scope(connection: Connection) -> Scope | None:
     try:
         nodes = list(queries.gpu_nodes(connection.remote.api))
         joined = _joined(connection.remote, nodes)
+        statuses = read_statuses(connection.remote, nodes, connection.sources())
     except ClusterError as error:
         _log.warning("the fleet's size is taken from the history: %s", error)
         return None
     return Scope(
         {node.name: node.devices for node in nodes},
         joined=joined,
-        failing={node.name for node in nodes if node.labels.get(keys.VERDICT) == "fail"},
+        present=Present(list(statuses.by_node.values()), statuses.logs),
         quarantined={node.name for node in nodes if keys.QUARANTINED in node.labels},
         withdrawn={node.name for node in nodes if sum(node.allocatable.values()) < sum(node.capacity.values())},
     )
 
 
-def job_scope(cluster: Cluster, selector: str, namespace: str | None) -> Scope:
+def job_scope(connection: Connection, selector: str, namespace: str | None) -> Scope:
+    cluster = connection.cluster
     api = cluster.api
     if not selector.strip():
         raise UsageError("the pods' selector is empty")
@@ -95,13 +98,15 @@ def job_scope(cluster: Cluster, selector: str, namespace: str | None) -> Scope:
     shared = [node for node in nodes if node.sharing != "none" or requested[node.name] < (node.gpus or 0)]
     running = queries.list_pods(api, fields=UNFINISHED) if shared else []
     names, cards = {pod.full_name for pod in pods}, {}
-    for health in FleetReader(api, Sources()).read(shared, running):
+    for health in FleetReader(api, connection.sources()).read(shared, running):
         held = [card.gpu for card in health.gpus if names.intersection(card.workload)]
         if len(held) >= requested[health.node] and all(gpu.uuid or gpu.index is not None for gpu in held):
             cards[health.node], counts[health.node] = held, len(held)
     unplaced = some_of(node.name for node in shared if node.name not in cards)
     caveat = Caveat(f"No exporter says which GPUs the job has on {unplaced}, so all of theirs are listed.")
-    return Scope(counts, cards, [caveat] if unplaced else [], _joined(cluster, nodes))
+    statuses = read_statuses(cluster, nodes, connection.sources())
+    present = Present(list(statuses.by_node.values()), statuses.logs)
+    return Scope(counts, cards, [caveat] if unplaced else [], _joined(cluster, nodes), present)
 
 
 def _joined(cluster: Cluster, nodes: Sequence[GpuNode]) -> dict[str, datetime]:

@@ -231,7 +231,7 @@ def test_a_test_pod_that_will_not_die_is_named_and_not_waited_for(wb, node, tena
     terminating = replace(pod, metadata=replace(pod.metadata, deletion_timestamp=datetime(2020, 1, 1, tzinfo=UTC)))
     cluster = wb._connection.cluster
     request = request_for(Options(nodes=(name,)), cluster.read_config)
-    (step,) = plan_nodes(cluster, request, choose_nodes(cluster.api, [name], None), Tenants([terminating])).steps
+    (step,) = plan_nodes(cluster, request, choose_nodes(cluster.api, [name], None), Tenants([terminating]), {}).steps
     assert "is stuck in Terminating" in step.skip.reason
 
 

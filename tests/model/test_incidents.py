@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwb.health.rules.findings import GpuHealth, HealthFinding, NodeHealth, State
+from gpuwb.health.symptoms import unhealthy_and_healthy
 from gpuwb.model.nodes.incidents import Symptom, advance, claim, decode_incidents, settle, suspect_nodes
 from gpuwb.model.results.records import Gpu
-from gpuwb.watcher.symptoms import unhealthy_and_healthy
 from tests.model.records import record, row
 
 START, MINUTE = datetime(2030, 1, 1, tzinfo=UTC), timedelta(minutes=1)

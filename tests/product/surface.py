@@ -19,7 +19,7 @@ import gpuwb
 PACKAGE = Path(gpuwb.__file__).parent
 MODULE_PATHS = (
     "gpuwb.workbench.console:open_console",
-    "gpuwb.model.judging.steps:judge_again",
+    "gpuwb.model.judging:judge_again",
     "gpuwb.sandbox.control:Sandbox",
     "gpuwb.sandbox.fleet:FleetNode",
     "gpuwb.cli.main:main",

@@ -30,7 +30,7 @@ CAUSES = {
     Fault.RARE_FLIP: ("gemm-", "wrong product", Cause.WRONG_ANSWER),
     Fault.ECC: ("gemm-fp64: ", "uncorrectable", Cause.UNCORRECTABLE_ERROR),
     Fault.LOST: ("gemm-fp64: ", "off the bus", Cause.LOST),
-    Fault.SLOW: ("gemm-fp64: ", "same-model GPUs", None),
+    Fault.SLOW: ("gemm-fp64: ", "the fastest same-model GPU", None),
     Fault.OVERHEATS: ("gemm-fp64: ", "slowdown", None),
     Fault.NARROW_LINK: ("pcie: ", "lanes", None),
     Fault.CRASH: ("gemm-fp64: ", "signal 9", None),

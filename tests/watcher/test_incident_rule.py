@@ -88,6 +88,9 @@ class NodeWatcher(Watcher):
         self.meanwhile()
         return [health]
 
+    def _statuses(self, healths):
+        return []
+
     def _remembered(self, node):
         return decode_incidents(self._known)[0]
 

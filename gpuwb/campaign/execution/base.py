@@ -39,6 +39,14 @@ class Listener(NamedTuple):
     react: Callable[[Record], None]
 
 
+class Listeners(NamedTuple):
+    """`before` and `after` are retried, and repeated by a client that attaches, as each listener is."""
+
+    before: Callable[[], None] = lambda: None
+    each: Sequence[Listener] = ()
+    after: Callable[[Sequence[Record]], None] = lambda _: None
+
+
 class Execution(ABC):
     def __init__(self, plan: PlanData, history: History) -> None:
         self.plan = plan

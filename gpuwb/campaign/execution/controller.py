@@ -4,13 +4,13 @@ import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import product
 from typing import Any, TypeVar
 
-from gpuwb.campaign.execution.base import Execution, Listener, Stage
+from gpuwb.campaign.execution.base import Execution, Listeners, Stage
 from gpuwb.campaign.execution.cache import Cache
 from gpuwb.campaign.execution.garbage_collection import (
     collect_job,
@@ -85,7 +85,7 @@ class CampaignController(Execution):
         plan: PlanData,
         history: History,
         settings: PodSettings | None,
-        listeners: Sequence[Listener],
+        listeners: Listeners,
         *,
         detach: bool = False,
     ) -> None:
@@ -123,6 +123,7 @@ class CampaignController(Execution):
 
     def _loop(self) -> None:
         self._take_news(0)
+        self._await("restore the nodes' labels", self._listeners.before)
         nodes = list(self._cache.nodes.values())
         self._requests.insist("clear old tests", lambda: sweep(self._cluster, but_campaign=self.plan.campaign))
         self._requests.insist("clear old labels", lambda: sweep_labels(self._cluster, nodes))
@@ -130,6 +131,15 @@ class CampaignController(Execution):
         if not self._detach:
             self._vote()
             self._drive()
+            self._await("update the nodes' labels", functools.partial(self._listeners.after, self.records()))
+
+    def _await(self, what: str, request: Callable[[], None]) -> None:
+        self._requests.insist(what, request)
+        while self._requests.in_flight:
+            if self._abandoned:
+                raise ClusterError("this client has left the campaign")
+            self._tick()
+            self._take_news(_TICK_S / 2)
 
     def _drive(self) -> None:
         changed, ticked = set(self._waiting), 0.0
@@ -400,7 +410,9 @@ class CampaignController(Execution):
         self._waiting.pop(node.step.node, None)
         if self._finish(node.step).is_failure:
             self._failed_nodes += 1
-        for record, listener in product(map(self._records.__getitem__, self.plan.runs(node.step)), self._listeners):
+        for record, listener in product(
+            map(self._records.__getitem__, self.plan.runs(node.step)), self._listeners.each
+        ):
             if listener.wants(record):
                 self._requests.insist(f"{listener.verb} {record.node}", functools.partial(listener.react, record))
 
@@ -417,7 +429,7 @@ class CampaignController(Execution):
     def _revise(self, payload: JobPayload, record: Record) -> None:
         """The record goes last: until it is there, a client that attaches does all this again."""
         publish(self._cluster, payload, record, node_subject(record.node))
-        for listener in self._listeners:
+        for listener in self._listeners.each:
             if listener.wants(record):
                 listener.react(record)
         deposit_revised(self._cluster, record)

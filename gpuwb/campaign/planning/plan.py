@@ -13,11 +13,11 @@ from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
 from gpuwb.model.gpus.selection import Inventory
 from gpuwb.model.names import check_label, run_id
-from gpuwb.model.nodes.status import ZonedTime
 from gpuwb.model.nodes.taints import ALWAYS_TOLERATED, CORDON, Taint
 from gpuwb.model.recipes.run_spec import RunSpec
 from gpuwb.model.results.cases import Backend, Case, Trigger
 from gpuwb.model.results.events import Dialect
+from gpuwb.model.results.journal import ZonedTime
 from gpuwb.model.results.rows import Row
 
 PLAN_COLUMNS = ("context", "node", "action", "recipe", "gpus", "model", "gpu_hours", "last_tested", "ends", "reason")
@@ -36,6 +36,8 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_failures: int | None = None
     # A failed node is quarantined while the cluster has fewer than this many that are; 0 for never.
     max_quarantined: int = 0
+    # The same for restoring a quarantine that a node has lost, which needs no --quarantine.
+    quarantine_cap: int = Options().max_quarantined
 
     def __post_init__(self) -> None:
         for name in ("max_nodes", "max_per_group", "gpu_hours", "max_failures"):
@@ -104,6 +106,8 @@ class PlanData(Struct, frozen=True, kw_only=True):
     named: bool = False
     allow_skipped: bool = False
     warnings: tuple[str, ...] = ()
+    # Set for a retest that releases the nodes which pass: when it was planned.
+    release_as_of: ZonedTime | None = None
 
     @property
     def tolerations(self) -> tuple[Taint, ...]:

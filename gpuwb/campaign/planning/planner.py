@@ -3,7 +3,7 @@
 import heapq
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -12,17 +12,22 @@ from msgspec.structs import replace
 
 from gpuwb.campaign.planning.placement import Allocation, Busy, Queued, assess, skipped
 from gpuwb.campaign.planning.plan import Limits, PlanData, Step
+from gpuwb.campaign.planning.reach import approach_chosen
+from gpuwb.campaign.planning.retests import retest_cases
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
 from gpuwb.cluster.nodes.node_labels import status_of
-from gpuwb.cluster.nodes.queries import choose_nodes, find_tenants
+from gpuwb.cluster.nodes.routes import choose_route
 from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.config.choices import Choice, case_resolver
 from gpuwb.errors import UsageError
+from gpuwb.health.status.node import NodeStatus
+from gpuwb.model.gpus.routes import Route
 from gpuwb.model.gpus.selection import Inventory, Target, select_gpus
 from gpuwb.model.nodes.taints import Taint
+from gpuwb.model.recipes.recipe import Recipe, settle_timeout
 from gpuwb.model.results.cases import Backend, Case
 from gpuwb.model.results.events import Dialect
 from gpuwb.model.results.packing import MAX_GPUS
@@ -59,6 +64,10 @@ class Request(Struct, frozen=True, kw_only=True):
     targets: tuple[Target, ...] = ()
     allocatable: int | None = None
     whole: bool = False
+    retest: bool = False
+    # Only for the plan to say. A pod's settings are never taken from a plan.
+    route: Route | None = None
+    release: bool = False
 
 
 class _Recipes:
@@ -69,17 +78,20 @@ class _Recipes:
         self.data: dict[str, dict[str, Any]] = {}
         self.warnings: dict[str, None] = {}
 
-    def step(self, node: str, inventory: Inventory) -> Step:
+    def retest(self, cluster: Cluster, node: str, inventory: Inventory, status: NodeStatus | None) -> Step:
+        found = retest_cases(cluster, status, self._choice, lambda text: self.warn([text]))
+        return self.step(node, inventory, [(settle_timeout(*pair, self._device), pair[1]) for pair in found])
+
+    def step(self, node: str, inventory: Inventory, chosen: Sequence[tuple[Case, Recipe]] = ()) -> Step:
         cases: list[Case] = []
         seconds, needs_whole_node = 0.0, False
-        for case, recipe in map(self._resolve, self._choice.cases(node)):
+        for case, recipe in chosen or map(self._resolve, self._choice.cases(node)):
             data = recipe.to_data()
             if self.data.setdefault(case.recipe, data) != data:
                 raise UsageError(f"two different recipes are both named {case.recipe!r}: rename one")
             cases.append(case)
             seconds += recipe.least_seconds(self._device) * case.iterations
-            # A pod cannot choose its GPUs, so testing chosen ones takes them all.
-            needs_whole_node |= recipe.needs_whole_node or bool(case.device_ids)
+            needs_whole_node |= recipe.needs_whole_node
         self.warn(self._choice.warnings(node))
         return Step(
             node=node, cases=tuple(cases), inventory=inventory, seconds=seconds, needs_whole_node=needs_whole_node
@@ -92,6 +104,8 @@ class _Recipes:
 def plan_local(request: Request) -> PlanData:
     if request.nodes or request.selector or request.pool:
         raise UsageError("a local run tests this machine: it takes no node, selector or pool")
+    if request.retest:
+        raise UsageError("a retest needs a cluster. On this machine, run the recipe that failed with --local")
     device = request.device or Backend.CUDA
     recipes = _Recipes(request.choice, device)
     step = recipes.step(socket.gethostname().lower(), Inventory(expected=request.expect_gpus))
@@ -105,14 +119,13 @@ def plan_local(request: Request) -> PlanData:
     return replace(plan, steps=steps, warnings=tuple(recipes.warnings))
 
 
-def plan_cluster(cluster: Cluster, request: Request) -> PlanData:
-    nodes = choose_nodes(cluster.api, request.nodes, request.selector)
-    return plan_nodes(cluster, request, nodes, find_tenants(cluster.api))
-
-
-def plan_nodes(cluster: Cluster, request: Request, nodes: Iterable[Node], tenants: Tenants) -> PlanData:
+def plan_nodes(
+    cluster: Cluster, request: Request, nodes: Iterable[Node], tenants: Tenants, statuses: Mapping[str, NodeStatus]
+) -> PlanData:
     device = request.device or (Backend.SIM if cluster.is_sandbox else Backend.CUDA)
-    on_gpus = device is Backend.CUDA or (device is Backend.SIM and cluster.is_sandbox)
+    on_gpus = cluster.is_on_gpus(device)
+    if request.retest and not on_gpus:
+        raise UsageError(f"a retest must run on the GPUs, and --device {device} does not")
     recipes = _Recipes(request.choice, device)
     plan = _draft(request, cluster.context, device, recipes.data, on_gpus=on_gpus)
     described = ((node, describe(node)) for node in nodes)
@@ -121,10 +134,13 @@ def plan_nodes(cluster: Cluster, request: Request, nodes: Iterable[Node], tenant
         chosen = [(node, gpu_node) for node, gpu_node in chosen if gpu_node and gpu_node.pool == request.pool]
     steps, now = [], cluster.api.now()
     for node, gpu_node in chosen:
-        inventory = inventory_of(gpu_node, request.expect_gpus) if on_gpus else Inventory()
+        name = node.metadata.name
+        status = statuses.get(name) if on_gpus else None
+        inventory = inventory_of(gpu_node, request.expect_gpus, status) if on_gpus else Inventory()
         is_amd = gpu_node is not None and gpu_node.vendor == "amd"
         group_by = request.limits.group_by
-        step = recipes.step(node.metadata.name, replace(inventory, targets=request.targets))
+        inventory = replace(inventory, targets=request.targets)
+        step = recipes.retest(cluster, name, inventory, status) if request.retest else recipes.step(name, inventory)
         step = replace(
             step,
             needs_whole_node=step.needs_whole_node or request.whole,
@@ -133,6 +149,11 @@ def plan_nodes(cluster: Cluster, request: Request, nodes: Iterable[Node], tenant
             group=node.metadata.labels.get(group_by) if group_by else gpu_node and gpu_node.pool,
             last_tested=status_of(node).tested,
         )
+        step = _with_route(cluster, _with_chosen_gpus(step, gpu_node, status, tenants), gpu_node, request.route)
+        if status and status.open_failures and not request.retest:
+            recipes.warn(
+                [f"node {name} has an open failure. {status.row()['reason']}. `gpuwb triage {name}` says what to do"]
+            )
         if on_gpus and gpu_node and (too_many := _too_many(gpu_node)):
             steps.append(replace(step, inventory=Inventory(), skip=too_many))
         else:
@@ -149,7 +170,7 @@ def plan_nodes(cluster: Cluster, request: Request, nodes: Iterable[Node], tenant
     return replace(plan, steps=_scheduled(steps, request.limits, datetime.now(UTC)), warnings=tuple(recipes.warnings))
 
 
-def inventory_of(node: GpuNode | None, expect_gpus: int | None) -> Inventory:
+def inventory_of(node: GpuNode | None, expect_gpus: int | None, status: NodeStatus | None) -> Inventory:
     if node is None:
         return Inventory(count=0, expected=expect_gpus)
     count, expected = node.devices, expect_gpus
@@ -160,9 +181,9 @@ def inventory_of(node: GpuNode | None, expect_gpus: int | None) -> Inventory:
         # A label that still counts a lost card must not hide the loss.
         advertised = sum(node.capacity.values())
         count = advertised if advertised < expect_gpus else count
-    elif not (expect_gpus or node.is_divided or (node_status := status_of(node.source)).divided):
+    elif status and not (expect_gpus or node.is_divided or status.tests.divided):
         # A card that fell off the bus leaves the capacity once the plugin restarts, and must still get its row.
-        count = max(count or 0, node_status.count) or None
+        count = max(count or 0, status.tests.count) or None
     return Inventory(count=count, divided=node.is_divided, expected=expected, vendor=node.vendor, model=node.model)
 
 
@@ -181,7 +202,28 @@ def _draft(
         tolerate=request.tolerate,
         named=bool(request.nodes),
         allow_skipped=request.allow_skipped,
+        release_as_of=datetime.now(UTC) if request.release else None,
     )
+
+
+def _with_chosen_gpus(step: Step, node: GpuNode | None, status: NodeStatus | None, tenants: Tenants) -> Step:
+    """A pod cannot choose its GPUs, so testing chosen ones takes them all. Withdrawn ones it cannot request at all."""
+    choices = {case.device_ids for case in step.cases}
+    if not any(choices):
+        return step
+    if node and status and status.health.withdrawn and len(choices) == 1:
+        way = approach_chosen(node, status.health, choices.pop(), tenants.holders(node.name))
+        if way:
+            note = f"GPU {', '.join(way.slots)} is withdrawn, so the test reaches it without a resource request"
+            inventory = replace(step.inventory, targets=way.targets)
+            return replace(step, inventory=inventory, allocatable=way.allocatable, note=note)
+    return replace(step, needs_whole_node=True)
+
+
+def _with_route(cluster: Cluster, step: Step, node: GpuNode | None, route: Route | None) -> Step:
+    if not (node and step.note):
+        return step
+    return replace(step, note=f"{step.note}, by the route {route or choose_route(cluster.api, node)}")
 
 
 def _too_many(node: GpuNode) -> TerminationReason | None:
@@ -198,7 +240,7 @@ def _with_obstacle(step: Step, node: Node, tenants: Tenants, plan: PlanData, now
     if isinstance(found, Allocation):
         left_out = (step.inventory.count or 0) - (found.granted or 0)
         note = f"{left_out} of its GPUs cannot be tested now: {found.withheld}" if found.withheld else None
-        return replace(step, waits_for=note) if found.part_busy and may_wait else replace(step, note=note)
+        return replace(step, waits_for=note) if found.part_busy and may_wait else replace(step, note=note or step.note)
     if isinstance(found, Queued) or (isinstance(found, Busy) and may_wait):
         return replace(step, waits_for=found.termination.reason)
     return replace(step, skip=found.termination)
@@ -249,6 +291,8 @@ def refuse_partial_start(plan: PlanData) -> None:
         obstacle = f"node {waiting.node} would have to wait ({waiting.waits_for})"
     elif limits.max_quarantined:
         obstacle = "no client would be there to quarantine a failed node"
+    elif plan.release_as_of:
+        obstacle = "no client would be there to release a node"
     elif len(steps) > limits.max_nodes:
         obstacle = f"it has {len(steps)} nodes and --max-nodes is {limits.max_nodes}"
     elif limits.max_per_group and largest_group > limits.max_per_group:

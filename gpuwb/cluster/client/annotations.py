@@ -26,6 +26,10 @@ def report_ignored(stored: Named, key: str, cause: str) -> None:
     _warn_once(f"the annotation {key} of {type(stored).__name__} {stored.metadata.name} is ignored: {cause}")
 
 
+def report_damaged(stored: Named, cause: str) -> None:
+    _warn_once(f"the {type(stored).__name__} {stored.metadata.name} is damaged, and is ignored: {cause}")
+
+
 @functools.lru_cache(4096)
 def _warn_once(message: str) -> None:
     """A campaign or a watcher reads the same object again and again."""

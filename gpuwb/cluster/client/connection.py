@@ -11,6 +11,7 @@ from gpuwb.config.amd import CONFIG_KEY, Config, parse_config
 from gpuwb.config.settings import load_settings
 from gpuwb.errors import UsageError
 from gpuwb.model.names import check_short_name, is_dns_name
+from gpuwb.model.results.cases import Backend
 
 
 def choose_namespace(given: str | None) -> str:
@@ -38,6 +39,10 @@ class Cluster:
     @property
     def is_sandbox(self) -> bool:
         return self._system.metadata.labels.get(keys.SANDBOX) == "true"
+
+    def is_on_gpus(self, device: Backend) -> bool:
+        """Whether this device's results say anything of the nodes' GPUs."""
+        return device is Backend.CUDA or (device is Backend.SIM and self.is_sandbox)
 
     def kubernetes_version(self) -> str:
         return str(self.api.get("/version", dict)["gitVersion"])

@@ -20,6 +20,8 @@ CAMPAIGN = "gpuwb/campaign"
 RUN = "gpuwb/run"
 # As a label it may be shortened; the annotation of the same key holds the whole name.
 NODE = "gpuwb/node"
+# On a record whose failures and passes are in the failure logs.
+LOGGED = "gpuwb/logged"
 
 # On nodes.
 VERDICT = "gpuwb/verdict"

@@ -48,7 +48,12 @@ class NodeSpec(_Part, frozen=True):
     taints: tuple[Taint, ...] = ()
 
 
+class NodeInfo(_Part, frozen=True):
+    boot_id: str = field(name="bootID", default="")
+
+
 class NodeStatus(_Part, frozen=True):
+    node_info: NodeInfo = NodeInfo()
     capacity: Quantities = {}
     allocatable: Quantities = {}
     conditions: tuple[Condition, ...] = ()

@@ -17,8 +17,11 @@ from gpuwb.cluster.client.objects import Lease, Node
 from gpuwb.errors import ClusterError
 from gpuwb.model.gpus.selection import Inventory
 from gpuwb.model.names import shorten
-from gpuwb.model.nodes.status import NodeTestStatus, OpenFinding, RunningLabels
+from gpuwb.model.nodes.failures import OpenFinding
+from gpuwb.model.nodes.status import NodeTestStatus, RunningLabels
+from gpuwb.model.nodes.taints import QUARANTINE
 from gpuwb.model.results.events import Dialect
+from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import Record
 from gpuwb.model.results.verdicts import Verdict
 
@@ -36,6 +39,19 @@ def status_of(node: Node) -> NodeTestStatus:
         lost = OpenFinding(run="", recipe="a test", time=since, verdict=Verdict.FAIL, reason=reason, lasting=True)
         return replace(node_status, findings=(*node_status.findings, lost))
     return node_status
+
+
+def is_quarantined(node: Node) -> bool:
+    return keys.QUARANTINED in node.metadata.labels and any(map(QUARANTINE.tolerates, node.spec.taints))
+
+
+def quarantine_of(node: Node) -> Entry | None:
+    """Who quarantined the node, when and why. None if it is not quarantined."""
+    if not is_quarantined(node):
+        return None
+    time = node.metadata.creation_timestamp or datetime.fromtimestamp(0, UTC)
+    unknown = Entry(id="", time=time, happening=Happening.QUARANTINED, node=node.metadata.name)
+    return read_annotation(node, keys.QUARANTINE_ANNOTATION, Entry) or unknown
 
 
 def change_node(api: Api, name: str, change: Callable[[Node], Patch | None]) -> bool:
@@ -118,16 +134,21 @@ def remember(api: Api, record: Record, inventory: Inventory) -> None:
     """Take a run into the node's verdict."""
 
     def change(current: Node) -> Patch:
-        is_stated = inventory.expected is not None
-        return status_patch(
-            status_of(current).after(record, inventory.count, is_stated=is_stated, divided=inventory.divided)
+        after = status_of(current).after(
+            record,
+            inventory.count,
+            is_stated=inventory.expected is not None,
+            divided=inventory.divided,
+            is_targeted=bool(inventory.targets),
+            boot_id=current.status.node_info.boot_id,
         )
+        return status_patch(after, after.label)
 
     change_node(api, record.node, change)
 
 
-def status_patch(node_status: NodeTestStatus) -> Patch:
-    return _patch(node_status, {keys.VERDICT: node_status.label})
+def status_patch(node_status: NodeTestStatus, label: str | None) -> Patch:
+    return _patch(node_status, {keys.VERDICT: label})
 
 
 def foreign_running_labels(node: Node) -> set[str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.api import EVENTS, NODES, PODS, Api, ApiError, Query, Resource
 from gpuwb.cluster.client.objects import DaemonSet, Event, Named, Node, Pod
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
@@ -18,7 +17,8 @@ _log = logging.getLogger(__name__)
 
 NODE_COLUMNS = (
     *("node", "vendor", "model", "gpus", "capacity", "allocatable", "in_use", "sharing", "pool", "ready", "cordoned"),
-    *("taints", "testing", "verdict", "driver", "used_by", "note"),
+    *("taints", "testing", "verdict", "driver", "used_by", "note", "status", "reason", "next_step"),
+    *("quarantined_by", "quarantined_at", "quarantine_reason"),
 )
 POD_COLUMNS = ("namespace", "pod", "node", "phase", "gpus", "created")
 KUBERNETES_EVENT_COLUMNS = ("time", "namespace", "type", "reason", "object", "source", "node", "count", "message")
@@ -57,8 +57,9 @@ def get_node(api: Api, name: str) -> Node:
     return api.get(NODES.path(name=name), Node)
 
 
-def count_nodes(api: Api, selector: str) -> int:
-    return len(api.items(NODES.path(), Named, {"labelSelector": selector}, metadata_only=True))
+def node_names_with(api: Api, selector: str) -> set[str]:
+    nodes = api.items(NODES.path(), Named, {"labelSelector": selector}, metadata_only=True)
+    return {node.metadata.name for node in nodes}
 
 
 def list_pods(
@@ -76,15 +77,19 @@ def check_selector(api: Api, selector: str | None) -> None:
         next(each_node(api, selector), None)
 
 
+def find_nodes(api: Api, names: Sequence[str]) -> list[Node]:
+    """Those of the named nodes that exist."""
+    if len(names) <= _FEW:
+        return list(filter(None, (find_node(api, name) for name in filter(is_dns_name, names))))
+    found = {node.metadata.name: node for node in each_node(api)}
+    return [found[name] for name in names if name in found]
+
+
 def choose_nodes(api: Api, names: Sequence[str], selector: str | None) -> list[Node]:
     """The named nodes that match the selector. A name that no node has is an error."""
     if not names:
         return list(each_node(api, selector))
-    if len(names) <= _FEW:
-        fetched = [find_node(api, name) for name in filter(is_dns_name, names)]
-        found = {node.metadata.name: node for node in fetched if node}
-    else:
-        found = {node.metadata.name: node for node in each_node(api)}
+    found = {node.metadata.name: node for node in find_nodes(api, names)}
     if missing := [name for name in names if name not in found]:
         everyone = [node.metadata.name for node in api.items(NODES.path(), Named, metadata_only=True)]
         more = f" (nor {', '.join(map(repr, missing[1:6]))}{', ...' if missing[6:] else ''})" if missing[1:] else ""
@@ -126,7 +131,6 @@ def node_row(node: GpuNode, tenants: Tenants | None) -> Row:
         "cordoned": spec.unschedulable,
         "taints": [str(taint) for taint in spec.taints],
         "testing": node.testing,
-        "verdict": node.labels.get(keys.VERDICT),
         "driver": node.driver,
         "used_by": sorted(pod.full_name for pod in tenants.holders(node.name)) if tenants else None,
         "note": node.unusable,

@@ -9,7 +9,9 @@ from msgspec import Struct
 from gpuwb.model.results.records import Gpu
 from gpuwb.model.results.rows import Row
 
-HEALTH_COLUMNS = ("node", "gpu", "uuid", "pci", "serial", "model", "state", "xids", "workload", "findings", "next_step")
+HEALTH_COLUMNS = (
+    *("node", "gpu", "uuid", "pci", "serial", "model", "state", "xids", "workload", "findings", "next_step", "status"),
+)
 
 
 class State(StrEnum):
@@ -69,6 +71,8 @@ class NodeHealth(Struct, frozen=True, kw_only=True):
     withdrawn: int = 0
     # The sources that were silent, and why.
     problems: tuple[str, ...] = ()
+    # The cards on the exporter's page, which are the ones in the node today.
+    listed: tuple[Gpu, ...] = ()
 
     @property
     def state(self) -> State:

@@ -9,7 +9,8 @@ def same_gpu(one: Gpu, other: Gpu) -> bool | None:
         if one.uuid.casefold() == other.uuid.casefold():
             return True
         # AMD's exporter and its driver give one GPU different UUIDs, and a MIG slice has one of its own.
-        if _issuer(one.uuid) == _issuer(other.uuid) != "MIG":
+        has_amd_serials = "amd" in (one.vendor, other.vendor) and one.serial and other.serial
+        if _issuer(one.uuid) == _issuer(other.uuid) != "MIG" and not has_amd_serials:
             return False
     if not (one.serial and other.serial):
         return None

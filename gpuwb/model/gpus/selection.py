@@ -134,7 +134,7 @@ def _targeted(visible: Sequence[Gpu], inventory: Inventory) -> GpuSelection:
                 GpuResult(gpu=gpu, verdict=Verdict.SKIPPED, reason=inventory.withheld, next_step="Test again.")
             )
         else:
-            step = "Check the kernel log, and whether another --route suits this node."
+            step = "Check the kernel log, and whether another route (GPUWB_ROUTE) suits this node."
             absent.append(
                 GpuResult(gpu=gpu, verdict=Verdict.ERROR, reason="the test cannot see this GPU", next_step=step)
             )
@@ -170,7 +170,7 @@ def _absent_rows(visible: Sequence[Gpu], inventory: Inventory) -> list[GpuResult
         absent = numbered if len(free) == missing else [_unnamed(inventory)] * missing
     if inventory.granted is not None and len(visible) >= inventory.granted:
         reason = inventory.withheld or "the test's pod was not given this GPU"
-        step = "Test the node again when all its GPUs are free and allocatable."
+        step = "Test the node again when all its GPUs are free and allocatable. --gpus reaches a withdrawn one alone."
         return [GpuResult(gpu=gpu, verdict=Verdict.SKIPPED, reason=reason, next_step=step) for gpu in absent]
     reason = f"the test should see {inventory.granted or count} GPUs and sees {len(visible)}"
     step = "Check the device plugin, the container runtime and the kernel log on this node."

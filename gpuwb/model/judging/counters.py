@@ -1,7 +1,7 @@
 """Judges the driver's counters and flags. Of most counters only the growth during the action counts."""
 
 from gpuwb.model.gpus.xids import READ_LINE, RECOVERY_XID, RESET, recovery_request, rule_for
-from gpuwb.model.judging.measurements import REPLACE, Measurements
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, Measurements
 from gpuwb.model.results.records import Cause, Counters
 from gpuwb.model.results.verdicts import Verdict
 
@@ -46,7 +46,7 @@ def judge_counters(measured: Measurements, seconds: float | None) -> None:
         )
     if uncorrectable:
         sentence = f"uncorrectable memory errors grew by {uncorrectable} under load"
-        measured.find(Verdict.FAIL, sentence, REPLACE, Cause.UNCORRECTABLE_ERROR)
+        measured.find(Verdict.FAIL, sentence, RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR)
     elif earlier := before.uncorrectable_errors or after.uncorrectable_errors:
         # A reset clears the counter and retires the bad memory, so a pass after it closes this failure.
         sentence = f"{earlier} uncorrectable ECC error{'s' * (earlier > 1)} from before the test, and no reset since"
@@ -89,7 +89,7 @@ def _judge_xid(measured: Measurements, xid: int, after: Counters) -> None:
         measured.find(Verdict.WARN, f"the driver raised XID {xid}: {rule.meaning}", READ_LINE)
     else:
         # After a contained error, health's own step is only for the application that met it.
-        next_step = rule.next_step if rule.test_failure is Cause.OTHER else REPLACE
+        next_step = rule.next_step if rule.test_failure is Cause.OTHER else RESET_OR_REBOOT
         measured.find(Verdict.FAIL, f"XID {xid}: {rule.meaning}", next_step, rule.test_failure)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuwb.model.judging.counters import judge_counters
-from gpuwb.model.judging.measurements import REPLACE, RETRY, Diagnosis, Measurements, name_of
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, RETRY, Diagnosis, Measurements, name_of
 from gpuwb.model.judging.nvlinks import judge_nvlinks
 from gpuwb.model.judging.peers import judge_peers
 from gpuwb.model.judging.readings import judge_readings, judge_unread
@@ -22,8 +22,10 @@ _OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try a
 _PROBLEMS = {
     StopReason.UNSUPPORTED: Diagnosis(Verdict.NOT_APPLICABLE, "{}"),
     StopReason.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY),
-    StopReason.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", REPLACE, Cause.OTHER),
-    StopReason.UNCORRECTABLE_ERROR: Diagnosis(Verdict.FAIL, "the GPU reported {}", REPLACE, Cause.UNCORRECTABLE_ERROR),
+    StopReason.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", RESET_OR_REBOOT, Cause.OTHER),
+    StopReason.UNCORRECTABLE_ERROR: Diagnosis(
+        Verdict.FAIL, "the GPU reported {}", RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR
+    ),
     StopReason.CRASH: Diagnosis(
         Verdict.ERROR,
         "the test process {}, and the GPU reported no error",
@@ -176,7 +178,7 @@ def _judge_answers(measured: Measurements, same_model: Sequence[Measurements], v
         return
     found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
     if verdict is Verdict.FAIL:
-        measured.find(verdict, found, REPLACE, Cause.WRONG_ANSWER)
+        measured.find(verdict, found, RESET_OR_REBOOT, Cause.WRONG_ANSWER)
     else:
         measured.find(
             verdict,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuwb.model import names
-from gpuwb.model.judging.measurements import REPLACE, Diagnosis
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, Diagnosis
 from gpuwb.model.results.records import Cause, Evidence, Gpu, GpuResult, Record, Votes
 from gpuwb.model.results.verdicts import Verdict
 
@@ -106,7 +106,7 @@ def finding_of(votes: Votes, results: str) -> Diagnosis | None:
     witnesses = " and ".join(filter(None, (gpus, runs and f"{runs} of this GPU")))
     if verdict is Verdict.FAIL:
         return Diagnosis(
-            verdict, f"its {results} differ from those on which {witnesses} agree", REPLACE, Cause.WRONG_ANSWER
+            verdict, f"its {results} differ from those on which {witnesses} agree", RESET_OR_REBOOT, Cause.WRONG_ANSWER
         )
     if votes.agree:
         sentence = (

@@ -1,34 +1,19 @@
 """What is remembered of a node between tests: its cards, their open failures, and the labels that gpuwb has set."""
 
 from datetime import datetime
-from typing import Annotated
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwb.model.gpus.selection import DeviceCount
-from gpuwb.model.results.records import Cause, Gpu, GpuResult, Record
+from gpuwb.model.nodes.failures import OpenFinding, finding_of, outcome_of, passes_of
+from gpuwb.model.results.journal import ZonedTime
+from gpuwb.model.results.records import Gpu, GpuResult, Record
 from gpuwb.model.results.verdicts import Verdict
 
-# One with no zone could not be compared with the others.
-ZonedTime = Annotated[datetime, Meta(tz=True)]
-
-# A card that has once given a wrong answer may pass the next test by luck.
-_LASTING = (Cause.WRONG_ANSWER, Cause.UNCORRECTABLE_ERROR)
-
-
-class OpenFinding(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An open failure or warning. Unless it is lasting, a later pass of the same recipe on that GPU closes it."""
-
-    run: str
-    recipe: str
-    time: ZonedTime
-    verdict: Verdict
-    reason: str
-    uuid: str | None = None
-    index: int | None = None
-    lasting: bool = False
-    on_slice: bool = False
+# The values of the verdict label, worst first.
+LABELS = ("fail", "incomplete", "warn", "pass")
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,6 +24,10 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kfd_id: str | None = None
     # Whether its latest verdict was a failure.
     failed: bool = False
+    # Its first test in the node's present boot, since when it cannot have been anywhere else.
+    since: ZonedTime | None = None
+    # Whether its latest test was for being unhealthy, and passed.
+    passed_while_unhealthy: bool = False
 
 
 class RunningLabels(Struct, frozen=True):
@@ -59,6 +48,10 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     released_at: ZonedTime | None = None
     tested: ZonedTime | None = None
     marks: RunningLabels | None = None
+    # Of the last test.
+    boot_id: str = ""
+    # What a client knows and a runner cannot, such as an unhealthy GPU or a release with no retest, caps the label.
+    at_best: Literal["incomplete", "warn", "pass"] = "pass"
 
     @property
     def label(self) -> str:
@@ -66,7 +59,7 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return "fail"
         if not self.cards or len(self.cards) < self.count:
             return "incomplete"
-        return "warn" if self.findings else "pass"
+        return min("warn" if self.findings else "pass", self.at_best, key=LABELS.index)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -82,7 +75,14 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(self, cards=cards, findings=findings, released_at=up_to)
 
     def after(
-        self, record: Record, count: int | None, *, is_stated: bool = False, divided: bool = False
+        self,
+        record: Record,
+        count: int | None,
+        *,
+        is_stated: bool = False,
+        divided: bool = False,
+        is_targeted: bool = False,
+        boot_id: str = "",
     ) -> "NodeTestStatus":
         """With one more run taken in. Taking the same run in twice, or again after a release, changes nothing.
 
@@ -97,14 +97,23 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
         cards = {
             uuid: card for uuid, card in self.cards.items() if uuid in present or not (whole or divided != self.divided)
         }
+        if judged and boot_id != self.boot_id:
+            cards = {uuid: replace(card, since=None) for uuid, card in cards.items()}
         # The runner's pass may have been taken in already, before the campaign's vote put it in doubt.
         for result in record.gpus:
             if _is_in_dispute(result) and not cards.get(result.gpu.uuid or "", Card()).failed:
                 cards.pop(result.gpu.uuid or "", None)
         for gpu, verdict in ((result.gpu, result.verdict) for result in judged):
             if gpu.uuid:
-                index = cards.get(gpu.uuid, Card()).index if gpu.index is None else gpu.index
-                cards[gpu.uuid] = Card(index=index, serial=gpu.serial, kfd_id=gpu.kfd_id, failed=verdict.is_failure)
+                before = cards.get(gpu.uuid, Card())
+                cards[gpu.uuid] = Card(
+                    index=before.index if gpu.index is None else gpu.index,
+                    serial=gpu.serial,
+                    kfd_id=gpu.kfd_id,
+                    failed=verdict.is_failure,
+                    since=(before.since or record.finished.replace(microsecond=0)) if boot_id else None,
+                    passed_while_unhealthy=is_targeted and verdict.is_success,
+                )
 
         def has_left(finding: OpenFinding) -> bool:
             """Only a run that saw every card can tell that one was taken out. Slices get new UUIDs on the same card."""
@@ -112,38 +121,22 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 whole and not (divided or finding.on_slice) and finding.uuid is not None and finding.uuid not in present
             )
 
-        findings = [item for item in self.findings if not (has_left(item) or _is_closed(item, record, whole))]
+        passes = passes_of(record, count)
+        findings = [item for item in self.findings if not has_left(item) and outcome_of(item, passes, ()).is_open]
         for result in judged:
             if result.verdict is not Verdict.PASS:
-                findings = _with_finding(findings, replace(_finding(record, result), on_slice=divided))
+                found = replace(finding_of(record, result), on_slice=divided, boot_id=boot_id)
+                findings = with_finding(findings, found)
         tested = max(self.tested or record.finished, record.finished) if judged else self.tested
-        return replace(self, cards=cards, count=count, divided=divided, findings=tuple(findings), tested=tested)
-
-
-def recipe_name(record: Record) -> str:
-    """The same under every alias, and wherever the recipe's file lay."""
-    return str(record.recipe.get("name", record.case.recipe))
+        after = replace(self, cards=cards, count=count, divided=divided, findings=tuple(findings), tested=tested)
+        return replace(after, boot_id=boot_id) if judged else after
 
 
 def _is_in_dispute(result: GpuResult) -> bool:
     return result.verdict is Verdict.ERROR and any(one.evidence and one.evidence.votes for one in result.actions)
 
 
-def _finding(record: Record, result: GpuResult) -> OpenFinding:
-    causes = (result.cause, *(action.cause for action in result.actions))
-    return OpenFinding(
-        run=record.run,
-        recipe=recipe_name(record),
-        time=record.finished,
-        verdict=result.verdict,
-        reason=result.reason[:200],
-        uuid=result.gpu.uuid,
-        index=result.gpu.index,
-        lasting=any(cause in _LASTING for cause in causes),
-    )
-
-
-def _with_finding(findings: list[OpenFinding], new: OpenFinding) -> list[OpenFinding]:
+def with_finding(findings: list[OpenFinding], new: OpenFinding) -> list[OpenFinding]:
     """One finding of a kind for each GPU and recipe, the latest, which keeps the annotation small."""
 
     def kind(finding: OpenFinding) -> tuple[object, ...]:
@@ -151,11 +144,3 @@ def _with_finding(findings: list[OpenFinding], new: OpenFinding) -> list[OpenFin
 
     latest = max([new, *(old for old in findings if kind(old) == kind(new))], key=lambda finding: finding.time)
     return [*(old for old in findings if kind(old) != kind(new)), latest]
-
-
-def _is_closed(finding: OpenFinding, record: Record, all_there: bool) -> bool:
-    if finding.lasting or finding.recipe != recipe_name(record) or finding.time >= record.finished:
-        return False
-    if finding.uuid is None:
-        return all_there and record.verdict.is_success
-    return any(result.gpu.uuid == finding.uuid and result.verdict.is_success for result in record.gpus)

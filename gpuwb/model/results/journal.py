@@ -2,8 +2,12 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+# One with no zone could not be compared with the others.
+ZonedTime = Annotated[datetime, Meta(tz=True)]
 
 
 class Happening(StrEnum):
@@ -16,7 +20,7 @@ class Happening(StrEnum):
 class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The same whoever writes it down, so that nothing is counted twice.
     id: str
-    time: datetime
+    time: ZonedTime
     happening: Happening
     node: str
     # None where it concerns the whole node, or an unknown GPU of it.
@@ -28,3 +32,14 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     why: str = ""
     who: str | None = None
     run: str | None = None
+    # Of a quarantine: the Node object and the boot that it was set in, and when it first began if it was restored.
+    node_uid: str | None = None
+    boot_id: str | None = None
+    since: ZonedTime | None = None
+    # Of a release: the GPUs that it covers, and their latest failure. Without them it covers all that failed there.
+    uuids: tuple[str, ...] = ()
+    up_to: ZonedTime | None = None
+
+    @property
+    def began(self) -> datetime:
+        return self.since or self.time

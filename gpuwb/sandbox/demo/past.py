@@ -130,7 +130,7 @@ def _node_statuses(records: Sequence[Record], entries: Sequence[Entry]) -> dict[
 
 
 def _mark(sandbox: Sandbox, node: str, node_status: NodeTestStatus) -> None:
-    change_node(sandbox.api, node, lambda _: status_patch(node_status))
+    change_node(sandbox.api, node, lambda _: status_patch(node_status, node_status.label))
 
 
 def _story(fleet: Sequence[FleetNode], days: int, seed: int) -> _Story:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import threading
 import time
+import uuid
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from gpuwb.cluster.client.api import NAMESPACES, NODES, PODS, SERVICE_ACCOUNTS, 
 from gpuwb.cluster.client.informer import Informer
 from gpuwb.cluster.nodes.routes import NVIDIA_RUNTIME, RUNTIME_CLASSES
 from gpuwb.errors import ClusterError, GpuwbError, UsageError, suggestion
+from gpuwb.model.gpus.simulated import simulated_gpu
 from gpuwb.sandbox.control_plane.kubeconfig import admin_api
 from gpuwb.sandbox.fleet import FleetNode, check_index
 from gpuwb.sandbox.kubelet.claims import provision_claims
@@ -102,6 +104,43 @@ class Agent:
         with self._setting_health:
             machine.unhealthy = machine.unhealthy - {index} if healthy else machine.unhealthy | {index}
             self._api.patch(NODES.path(name=name, subresource="status"), health_patch(machine))
+
+    def rejoin(self, name: str) -> None:
+        machine = self.machine(name)
+        with self._setting_health:
+            self._api.delete(NODES.path(name=name))
+            self._api.create(NODES.path(), node_object(machine, self._version))
+            self._api.patch(NODES.path(name=name, subresource="status"), health_patch(machine))
+
+    def reboot(self, name: str) -> None:
+        machine = self.machine(name)
+        with self._changed:
+            containers = [one for run in self._runs.values() if run.machine is machine for one in run.containers]
+        for process in filter(None, (container.process for container in containers)):
+            process.kill()
+        with self._setting_health:
+            machine.unhealthy, machine.boot_id = set(), str(uuid.uuid4())
+            self._api.patch(NODES.path(name=name, subresource="status"), health_patch(machine))
+
+    def swap(self, name: str, index: int, other_name: str, other_index: int) -> None:
+        one, other = self.machine(name), self.machine(other_name)
+        check_index(one.node, index)
+        check_index(other.node, other_index)
+        if one.node.model != other.node.model:
+            raise UsageError(
+                f"{name} has {one.node.model} and {other_name} has {other.node.model}: swap within a model"
+            )
+        leaving, coming = one.gpus[index], other.gpus[other_index]
+        one.insert(index, coming)
+        other.insert(other_index, leaving)
+        for rebooted in {name, other_name}:
+            self.reboot(rebooted)
+
+    def replace(self, name: str, index: int) -> None:
+        machine = self.machine(name)
+        check_index(machine.node, index)
+        machine.insert(index, simulated_gpu(f"spare-{uuid.uuid4()}", index, machine.node.model))
+        self.reboot(name)
 
     def _add_node(self, node: FleetNode) -> Machine:
         with self._changed:

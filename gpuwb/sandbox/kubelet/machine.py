@@ -2,6 +2,7 @@
 
 import random
 import threading
+import uuid
 
 from msgspec import Struct, structs
 
@@ -27,11 +28,18 @@ class Machine:
         self.resource = f"{self.vendor}.com/gpu"
         self.gpus = [simulated_gpu(node.name, index, node.model, node.faults.get(index)) for index in range(node.gpus)]
         self.unhealthy: set[int] = set()
+        self.boot_id = str(uuid.uuid4())
         self._holders: list[list[Holder]] = [[] for _ in self.gpus]
         self._lock = threading.Lock()
 
     def set_fault(self, index: int, fault: Fault | None) -> None:
         self.gpus[index] = structs.replace(self.gpus[index], fault=fault)
+
+    def insert(self, index: int, card: SimulatedGpu) -> None:
+        """The card keeps its UUID, serial number and fault, and takes the slot's index and address."""
+        slot = self.gpus[index].gpu
+        gpu = structs.replace(card.gpu, index=index, pci=slot.pci, kfd_id=slot.kfd_id)
+        self.gpus[index] = structs.replace(card, gpu=gpu)
 
     def holders(self, index: int) -> list[Holder]:
         return list(self._holders[index])

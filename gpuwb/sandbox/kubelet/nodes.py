@@ -44,6 +44,7 @@ def node_object(machine: Machine, version: str) -> dict[str, Any]:
                 "operatingSystem": "linux",
                 "osImage": "gpuwb sandbox",
                 "kubeletVersion": version,
+                "bootID": machine.boot_id,
             },
         },
     }
@@ -56,7 +57,8 @@ def health_patch(machine: Machine) -> dict[str, Any]:
         f"metricsexporter.amd.com.gpu.{index}.state": "unhealthy" if index in machine.unhealthy else None
         for index in labelled
     }
-    return {"metadata": {"labels": labels}, "status": {"allocatable": _allocatable(machine)}}
+    status = {"allocatable": _allocatable(machine), "nodeInfo": {"bootID": machine.boot_id}}
+    return {"metadata": {"labels": labels}, "status": status}
 
 
 def _allocatable(machine: Machine) -> dict[str, str]:

@@ -30,8 +30,8 @@ _BORROWERS = {
     Verdict.TIMEOUT: ("quarantined", "TestTimedOut"),
     Verdict.ERROR: ("TestError", "TestConfigError"),
     Verdict.INTERRUPTED: ("TestInterrupted",),
-    Verdict.WARN: ("warning", "warns", "still failing", "overdue", "odd"),
-    Verdict.PASS: ("healthy", "sound", "unchanged", "faster", "fixed", "released", "recovered", "TestPassed"),
+    Verdict.WARN: ("warning", "warns", "still failing", "overdue", "odd", "released, not retested"),
+    Verdict.PASS: ("healthy", "passed", "sound", "unchanged", "faster", "fixed", "released", "recovered", "TestPassed"),
 }
 WORDS = {verdict.value: verdict for verdict in Verdict} | {
     word: verdict for verdict, words in _BORROWERS.items() for word in words

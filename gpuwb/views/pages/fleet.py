@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuwb.analysis import fleet
 from gpuwb.analysis.fleet import Review
+from gpuwb.health.status.gpu import Status
 from gpuwb.model.results.rows import Row
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html import charts
@@ -32,6 +33,7 @@ def report(
     verdict, word, notices = tempered(*_verdict(review, outliers), caveats)
     states = Counter(row["state"] for row in review.faults)
     faults = f"Faults: {states['new']:,} new, {states['open']:,} open from before, {states['fixed']:,} fixed."
+    faults += f" {states[Status.NOT_RETESTED]:,} {Status.NOT_RETESTED}." if states[Status.NOT_RETESTED] else ""
     sentence = f"{coverage_sentence(review)} {faults}"
     slow = sum(row["state"] == "slow" for row in outliers)
     tiles = [
@@ -48,7 +50,13 @@ def report(
     offenders = {CARD: "Node and GPU", "episodes": "Episodes", "faults": "Faults", "incidents": "Health incidents"}
     offenders |= {"nodes": "On nodes", "time": "Latest (UTC)"}
     coverage = {"state": "Coverage", "node": "Node", "gpu": "GPU", "verdict": "Last run", "days_since": "Days ago"}
+    coverage |= {"status": "Status"} if any(row.get("status") for row in review.coverage) else {}
     coverage |= {"uuid": "UUID", "model": "Model"}
+    health = {"status": "Status", CARD: "Node and GPU", "reason": "Why", "next_step": "Next step"}
+    attention: list[Block] = [
+        heading("Health"),
+        Table("health", review.attention, fleet.ATTENTION_COLUMNS, health, stacks=True),
+    ]
     warnings = {CARD: "Node and GPU", "recipe": "Recipe", "reason": "What was found", "next_step": "Next step"}
     steady = f"None of the {count(review.retested, 'GPU')} measured again is slower than in its first run."
     blocks: list[Block] = [
@@ -59,6 +67,7 @@ def report(
         fault_table(
             review.faults, "None is known, but no test has run." if is_empty else "None is open, new or fixed."
         ),
+        *(attention if review.attention else []),
         heading("Warnings"),
         Table("warnings", review.warnings, fleet.WARNING_COLUMNS, warnings, first=5, stacks=True),
         heading("Slow GPUs"),
@@ -81,15 +90,23 @@ def coverage_sentence(review: Review) -> str:
     ages = [row["days_since"] for row in review.coverage if "days_since" in row]
     parts = [f"{review.tested:,} of {count(len(review.coverage), noun_for(review.device))} tested"]
     parts += [f"oldest {count(max(ages), 'day')}"] if any(ages) else []
-    parts += [f"{len(review.coverage) - len(ages):,} never tested"] if len(ages) < len(review.coverage) else []
+    states = Counter(row["state"] for row in review.coverage)
+    parts += [f"{states['never tested']:,} never tested"] if states["never tested"] else []
+    parts += [f"{states[fleet.NO_RECORD]:,} with no record in this history"] if states[fleet.NO_RECORD] else []
     return f"{'; '.join(parts)}."
 
 
 def fault_table(rows: Sequence[Row], when_empty: str) -> Table:
     shown = {"state": "State", CARD: "Node and GPU", "opened": "Since (UTC)", "reason": "What was found"}
     shown |= {"next_step": "Next step"}
-    settled = [row | {"next_step": f"None: {row['closed_by']}."} if row["closed"] else row for row in rows]
+    settled = [row | {"next_step": _closing(row)} if row["closed"] else row for row in rows]
     return Table("faults", settled, fleet.FAULT_COLUMNS, shown, when_empty=when_empty, stacks=True)
+
+
+def _closing(row: Row) -> str:
+    if row["state"] != Status.NOT_RETESTED:
+        return f"None: {row['closed_by']}."
+    return f"It has not passed {row['recipe']} since. Run `gpuwb retest {row['node']}`."
 
 
 def drift_table(rows: Sequence[Row], when_empty: str) -> Table:
@@ -100,17 +117,22 @@ def drift_table(rows: Sequence[Row], when_empty: str) -> Table:
 def _verdict(review: Review, outliers: Sequence[Row]) -> tuple[Verdict, str]:
     if review.open_faults:
         return Verdict.FAIL, count(len(review.open_faults), "open fault")
+    if untested := sum(row["state"] == Status.NOT_RETESTED for row in review.faults):
+        return Verdict.SKIPPED, f"{count(untested, 'GPU')} {Status.NOT_RETESTED}"
+    if any(row["state"] == fleet.NO_RECORD for row in review.coverage):
+        return Verdict.SKIPPED, "records are missing"
     if not review.tested:
         return Verdict.SKIPPED, "nothing was tested"
     if review.tested < len(review.coverage):
         return Verdict.SKIPPED, f"{count(len(review.coverage) - review.tested, 'GPU')} not tested"
     concerns = (
         review.warnings,
+        review.attention,
         review.drift,
         review.offenders,
         any(row["state"] == "slow" for row in outliers),
         any(row["closed"] is None for row in review.outages),
-        any(row["verdict"] != Verdict.PASS for row in review.coverage),
+        any(row["verdict"] not in (Verdict.PASS, Verdict.INTERRUPTED) for row in review.coverage),
     )
     return (Verdict.WARN, "no open fault, but warnings") if any(concerns) else (Verdict.PASS, "all tested, no fault")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwb.analysis.life import COUNTER_COLUMNS, COUNTERS, RATE_COLUMNS, STORY_COLUMNS, Life
+from gpuwb.health.status.gpu import Status
 from gpuwb.model.results.journal import Happening
 from gpuwb.model.results.records import Gpu
 from gpuwb.model.results.rows import Row
@@ -24,6 +25,8 @@ def dashboard(life: Life, facts: Sequence[str], caveats: Sequence[Caveat]) -> Da
     latest = life.latest
     if open_faults := [row for row in life.faults if row["closed"] is None]:
         verdict, word = Verdict.FAIL, f"at fault since {open_faults[0]['opened']:%Y-%m-%d}"
+    elif any(row["state"] == Status.NOT_RETESTED for row in life.faults):
+        verdict, word = Verdict.SKIPPED, Status.NOT_RETESTED.value
     elif not latest.verdict.is_success:
         verdict, word = Verdict.SKIPPED, "no pass since its fault" if life.faults else "never judged"
     elif _is_unhealthy(life):

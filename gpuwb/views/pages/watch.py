@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpuwb.health.rules.findings import HEALTH_COLUMNS, NodeHealth, State, health_rows
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, State
+from gpuwb.health.status.gpu import GpuStatus
+from gpuwb.health.status.node import NodeStatus
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
@@ -40,20 +42,22 @@ _HEALTH_HEADINGS = {
 
 def dashboard(
     records: Sequence[Record],
-    health: Sequence[NodeHealth],
+    statuses: Sequence[NodeStatus],
     waiting: Mapping[str, str],
     problems: Sequence[str],
     *,
-    failing: Sequence[str],
     device: Backend,
     facts: Sequence[str],
 ) -> Dashboard:
-    gpus = sorted((gpu for node in health for gpu in node.gpus), key=lambda gpu: gpu.state.rank)
-    states = Counter(gpu.state for gpu in gpus)
+    gpus = sorted((gpu for node in statuses for gpu in node.gpus), key=lambda gpu: gpu.health.state.rank)
+    states = Counter(gpu.health.state for gpu in gpus)
+    failing = [node.facts.name for node in statuses if node.open_failures]
+    doubtful = [gpu for gpu in gpus if gpu.facts.not_retested or gpu.facts.has_repeated_incidents]
     # Testing nothing is a pass only when nothing needs a test.
-    is_quiet = bool(gpus) and not (states[State.UNHEALTHY] or states[State.UNKNOWN])
+    live = {gpu.state for node in statuses for gpu in node.health.gpus}
+    is_quiet = bool(live) and not live & {State.UNHEALTHY, State.UNKNOWN}
     verdicts = [record.verdict for record in records] or [Verdict.PASS if is_quiet else Verdict.SKIPPED]
-    besides = ((Verdict.ERROR, problems), (Verdict.SKIPPED, waiting), (Verdict.WARN, failing))
+    besides = ((Verdict.ERROR, problems), (Verdict.SKIPPED, waiting), (Verdict.WARN, [*failing, *doubtful]))
     verdict = worst([*verdicts, *(verdict for verdict, causes in besides if causes)])
     found = ", ".join(f"{states[state]:,} {state}" for state in State if states[state])
     sentence = f"{count(len(gpus), noun_for(device))} watched{f': {found}' if found else ''}. "
@@ -65,7 +69,7 @@ def dashboard(
     tiles = [tile(states[state], state.value, look) for state, look in _STATE_VERDICTS.items()]
     tests = [row for record in records for row in result_rows(record)]
     held = [{"node": node, "reason": reason} for node, reason in waiting.items()]
-    rows = [row | {"finding": "; ".join(row["findings"])} for row in health_rows(gpus)]
+    rows = [row | {"finding": "; ".join(row["findings"])} for row in map(GpuStatus.health_row, gpus)]
     blocks: list[Block] = [
         summary("Automatic tests", word, verdict, sentence, device=device, facts=facts, notices=problems, tiles=tiles),
         heading("Tests"),

@@ -20,6 +20,7 @@ from gpuwb.cluster.jobs.leases import find_lease
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.nodes.node_labels import change_node
 from gpuwb.cluster.nodes.queries import each_node
+from gpuwb.cluster.results import failure_logs, pruned, quarantine_cap
 from gpuwb.cluster.results.record_store import PLANS
 from gpuwb.errors import ClusterError
 from gpuwb.history.sync import history_of, secure, sync
@@ -41,6 +42,7 @@ _CONTROLLERS = {
 }
 _CLAIMS = Resource("v1", "persistentvolumeclaims")
 _MAIL = f"{keys.KIND} in (record, entry)"
+_STATE = f"{keys.KIND} in ({failure_logs.KIND}, {pruned.KIND}, {quarantine_cap.KIND})"
 
 
 class Uninstaller:
@@ -128,7 +130,8 @@ class Uninstaller:
         self._remove([item for item in stored if item.metadata.uid in saved], f"saved in {self._history.path}")
         self._keep([item for item in stored if item.metadata.uid not in saved], "it could not be read into the history")
         self._remove(managed_resources.our_events(cluster), f"saved in {self._history.path}")
-        self._remove(listed(cluster, "ConfigMap", CONFIG_MAPS, WORKLOAD))
+        for selector in (WORKLOAD, _STATE):
+            self._remove(listed(cluster, "ConfigMap", CONFIG_MAPS, selector))
         claims = listed(cluster, "PersistentVolumeClaim", _CLAIMS, WORKLOAD)
         if self._volumes:
             self._remove(claims)

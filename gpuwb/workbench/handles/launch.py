@@ -62,9 +62,8 @@ class Launch:
         if cluster is None:
             return LocalExecution(self.data, history)
         settings = None if to_cancel else self.connection.pod_settings()
-        return CampaignController(
-            cluster, self.data, history, settings, listeners_for(cluster, self.data), detach=detach
-        )
+        listeners = listeners_for(cluster, self.data, self.connection.sources())
+        return CampaignController(cluster, self.data, history, settings, listeners, detach=detach)
 
     def outcome(self, broke_because: str | None) -> Result:
         """From the history alone, for a campaign that another process has carried out."""

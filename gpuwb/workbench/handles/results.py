@@ -6,6 +6,7 @@ import pandas as pd
 
 from gpuwb.campaign.planning.plan import PlanData
 from gpuwb.errors import UsageError, suggestion
+from gpuwb.health.status.next_steps import with_way_back
 from gpuwb.model.results.events import TestEvent
 from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, RESULT_COLUMNS, measurement_rows, result_rows
@@ -31,7 +32,8 @@ class Result(Document):
         dry_run: bool = False,
         broke: str | None = None,
     ) -> None:
-        self._plan, self._records, self._dry_run, self._broke = plan, records, dry_run, broke
+        self._plan, self._dry_run, self._broke = plan, dry_run, broke
+        self._records = [with_way_back(record, in_cluster=bool(plan.context and plan.on_gpus)) for record in records]
         nodes = {step.node for step in plan.steps}
         self._events = [event for event in events if event.node in nodes]
 

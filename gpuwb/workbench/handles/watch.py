@@ -20,7 +20,8 @@ from gpuwb.errors import UsageError
 from gpuwb.files.text import printable
 from gpuwb.files.writing import replace_file
 from gpuwb.health.rules.findings import State
-from gpuwb.health.triage import gpu_name
+from gpuwb.health.status.next_steps import with_way_back
+from gpuwb.health.status.node import gpu_name
 from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import Row, result_rows
 from gpuwb.views.html.report_files import report_path
@@ -36,7 +37,7 @@ from gpuwb.workbench.options.watch import watcher_for
 # What a watch with no end keeps of its latest tests, in memory and in its folder. The history has them all.
 _MOST_RECORDS = 20
 MOST_REPORTS = 100
-_REPORT_NAME = re.compile(r"(auto-\d{6}-[0-9a-f]{10}|new-[0-9a-f]{10}-\d)\.html")
+_REPORT_NAME = re.compile(r"(auto-\d{6}-[0-9a-f]{10}|(new|retest)-[0-9a-f]{10}-\d)\.html")
 _MOST_LINES = 20
 
 
@@ -126,8 +127,9 @@ class Watch:
 
     def _finish(self, execution: Execution) -> None:
         records, campaign = execution.records(), execution.plan.campaign
-        self._records += records
-        for row in (row for record in records for row in result_rows(record)):
+        shown = [with_way_back(record, in_cluster=bool(execution.plan.context)) for record in records]
+        self._records += shown
+        for row in (row for record in shown for row in result_rows(record)):
             self._say(_sentence(row))
         try:
             publish_records(records)
@@ -156,13 +158,14 @@ class Watch:
 
     def _analysis(self) -> Analysis:
         poll, watcher, cluster = self._poll, self._watcher, self._connection.remote
+        if self._records and poll.has_health:
+            watcher.update_statuses(poll)
         unfinished = dict.fromkeys(watcher.running, "its test had not ended when the watch stopped")
         page = dashboard(
             list(self._records),
-            poll.health,
+            poll.statuses,
             poll.waiting | unfinished,
             [*self._problems(poll.problems | watcher.lost), *filter(None, [watcher.config_error])],
-            failing=poll.failing,
             device=watcher.device,
             facts=(f"context {cluster.context}" if cluster else "this machine",),
         )

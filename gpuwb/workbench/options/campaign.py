@@ -34,6 +34,14 @@ _CAMPAIGN_NAME_LENGTH = 28
 
 
 def request_for(options: Options, read_live_config: Callable[[str], Config]) -> Request:
+    if options.release and not options.retest:
+        raise UsageError("release needs retest: only a retest releases a node")
+    if options.retest and (options.recipe or options.config or options.gpus):
+        raise UsageError(
+            "a retest chooses its own recipes, and tests the whole node: it takes no recipe, config or gpus"
+        )
+    if options.retest and options.nodes is None and not options.selector:
+        raise UsageError("name the nodes to retest, or give a selector")
     choice = Choice(
         recipe=options.recipe or None,
         iterations=options.iterations,
@@ -51,6 +59,7 @@ def request_for(options: Options, read_live_config: Callable[[str], Config]) -> 
         deadline=_deadline(options.deadline) if options.deadline else None,
         max_failures=options.max_failures,
         max_quarantined=options.max_quarantined if options.quarantine else 0,
+        quarantine_cap=options.max_quarantined,
     )
     return Request(
         campaign=check_short_name("campaign name", options.campaign or new_campaign_id(), _CAMPAIGN_NAME_LENGTH),
@@ -64,6 +73,8 @@ def request_for(options: Options, read_live_config: Callable[[str], Config]) -> 
         expect_gpus=options.expect_gpus,
         allow_skipped=options.allow_skipped,
         limits=limits,
+        retest=options.retest,
+        release=options.release,
     )
 
 

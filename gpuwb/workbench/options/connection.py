@@ -1,7 +1,7 @@
 """Where a workbench acts: on a cluster, or on this machine."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +9,17 @@ from msgspec import Struct
 
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.jobs.job import PodSettings
+from gpuwb.cluster.nodes.inventory import describe
+from gpuwb.cluster.nodes.queries import find_nodes
 from gpuwb.config.amd import Config
 from gpuwb.config.settings import load_settings
 from gpuwb.errors import ClusterError, UsageError
+from gpuwb.files.fields import build
+from gpuwb.health.fleet import Sources
 from gpuwb.history.store import LOCAL, History
 from gpuwb.history.sync import history_of, last_history_of, sync
+from gpuwb.lifecycle.statuses import Statuses, read_statuses
+from gpuwb.model.gpus.routes import Route
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +77,18 @@ class Connection:
         """The settings among these options. They all concern a cluster."""
         return load_settings().defaults_for(kind) if self.remote else {}
 
+    def sources(self, given: Mapping[str, object] = {}) -> Sources:
+        return build(Sources, {**self.defaults_for(Sources), **given}, "the health sources")
+
+    def statuses(self, names: Sequence[str]) -> Statuses:
+        """Of those of the named nodes that are GPU nodes."""
+        nodes = list(filter(None, map(describe, find_nodes(self.cluster.api, names))))
+        return read_statuses(self.cluster, nodes, self.sources())
+
+    def route(self) -> Route | None:
+        route = load_settings().route
+        return build(Route, route, "the setting route") if route else None
+
     def pod_settings(self) -> PodSettings:
         settings = load_settings()
         image = self.image or settings.image or (_SANDBOX_IMAGE if self.cluster.is_sandbox else None)
@@ -84,4 +102,5 @@ class Connection:
             image=image,
             pull_secrets=self.pull_secrets or settings.pull_secrets,
             runtime_class=self.runtime_class or settings.runtime_class,
+            route=self.route(),
         )

@@ -25,7 +25,17 @@ _log = logging.getLogger(__name__)
 def watcher_for(options: WatchOptions, connection: Connection) -> Watcher:
     """Raises for whatever is wrong with the options, having changed nothing."""
     if connection.remote is None:
-        given = ("selector", "device_config", "route", "tolerate", "quarantine", "new_nodes", "prometheus", "prune")
+        given: tuple[str, ...] = (
+            "selector",
+            "device_config",
+            "route",
+            "tolerate",
+            "quarantine",
+            "new_nodes",
+            "prometheus",
+            "prune",
+        )
+        given += ("auto_release",)
         if name := next((name for name in given if getattr(options, name)), None):
             raise UsageError(f"{name} needs a cluster, and this watch is local")
         return MachineWatcher(connection.history(), _settings(options, connection, options.config))
@@ -61,6 +71,8 @@ def _settings(options: WatchOptions, connection: Connection, config: str | None)
         max_nodes=options.max_nodes,
         max_unhealthy=options.max_unhealthy,
         max_quarantined=options.max_quarantined if options.quarantine else 0,
+        quarantine_cap=options.max_quarantined,
+        auto_release=options.auto_release,
         new_nodes=options.new_nodes,
     )
 

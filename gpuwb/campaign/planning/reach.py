@@ -1,15 +1,15 @@
 """How to get at a node's unhealthy GPUs, given who holds what and which the device plugin has withdrawn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.nodes.inventory import GpuNode
 from gpuwb.health.rules.findings import NodeHealth, State
+from gpuwb.health.symptoms import UNNAMED, slot_of, target_of, unhealthy_and_healthy
 from gpuwb.model.gpus.selection import Target
-from gpuwb.model.nodes.incidents import Incidents
-from gpuwb.watcher.symptoms import UNNAMED, slot_of, target_of
+from gpuwb.model.nodes.incidents import Symptom
 
 _RETURNS = {
     "nvidia": "It stays withdrawn until the node's device plugin is restarted; restart its exporter too.",
@@ -27,7 +27,7 @@ class Approach(Struct, frozen=True, kw_only=True):
     note: str | None = None
 
 
-def approach(node: GpuNode, health: NodeHealth, due: Incidents, holders: Sequence[Pod]) -> Approach | str:
+def approach(node: GpuNode, health: NodeHealth, due: Mapping[str, Symptom], holders: Sequence[Pod]) -> Approach | str:
     """Or why the test must wait. With no `allocatable` in the answer, it needs the whole node idle."""
     now = {slot_of(gpu.gpu): gpu for gpu in health.gpus}
     named = {slot: item for slot, item in due.items() if slot != UNNAMED}
@@ -42,10 +42,10 @@ def approach(node: GpuNode, health: NodeHealth, due: Incidents, holders: Sequenc
         )
 
     def targets(slots: Sequence[str], after_pass: str) -> tuple[Target, ...]:
-        return tuple(target_of(named[slot].symptom, after_pass) for slot in slots)
+        return tuple(target_of(named[slot], after_pass) for slot in slots)
 
     withdrawn = [slot for slot in free if slot in now and now[slot].state is State.UNHEALTHY]
-    is_nameable = node.vendor == "amd" or all(named[slot].symptom.gpu.uuid for slot in withdrawn)
+    is_nameable = node.vendor == "amd" or all(named[slot].gpu.uuid for slot in withdrawn)
     is_unheld = not holders or all(now[slot].workload_known for slot in withdrawn)
     if withdrawn and is_nameable and is_unheld and _are_all_suspects_withdrawn(node, health):
         allocatable = sum(node.allocatable.values())
@@ -54,6 +54,18 @@ def approach(node: GpuNode, health: NodeHealth, due: Incidents, holders: Sequenc
         )
     # A slice's UUID does not name its card, so a divided node is tested whole.
     return Approach(slots=tuple(free), targets=() if node.is_divided else targets(free, _STAYS))
+
+
+def approach_chosen(node: GpuNode, health: NodeHealth, ids: Sequence[str], holders: Sequence[Pod]) -> Approach | None:
+    """For GPUs that an administrator has named. None unless all are withdrawn, and can be reached now."""
+    wanted = {name.casefold() for name in ids}
+    chosen = {
+        slot: symptom
+        for slot, symptom in unhealthy_and_healthy(health)[0].items()
+        if wanted & {str(symptom.gpu.index), (symptom.gpu.uuid or "").casefold()}
+    }
+    way = approach(node, health, chosen, holders) if chosen and len(chosen) == len(wanted) else None
+    return way if isinstance(way, Approach) and way.allocatable is not None and len(way.slots) == len(chosen) else None
 
 
 def _are_all_suspects_withdrawn(node: GpuNode, health: NodeHealth) -> bool:

@@ -1,0 +1,39 @@
+"""What a retest runs on a node: each recipe that failed there or on one of its cards, and then `acceptance`."""
+
+from collections.abc import Callable, Iterator
+
+from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.results.record_store import find_record
+from gpuwb.config.choices import Choice
+from gpuwb.health.status.node import NodeStatus
+from gpuwb.model.nodes.failures import OpenFinding
+from gpuwb.model.recipes.recipe import Recipe, builtin_recipes, recipe_from_data
+from gpuwb.model.results.cases import Case
+
+_LAST = "acceptance"
+
+
+def retest_cases(
+    cluster: Cluster, status: NodeStatus | None, choice: Choice, warn: Callable[[str], None]
+) -> Iterator[tuple[Case, Recipe]]:
+    builtin = {recipe.name: recipe for recipe in builtin_recipes()}
+    failed = {failure.recipe: failure for failure in sorted(_failures(status), key=lambda failure: failure.time)}
+    for name in dict.fromkeys([*(name for name in failed if name != _LAST), _LAST]):
+        record = find_record(cluster, failed[name].run) if name in failed else None
+        recipe = builtin.get(name) or (record and recipe_from_data(record.recipe))
+        if not recipe:
+            node = failed[name].node
+            warn(f"{name} failed on {node}, and its record is gone. Run its file: `gpuwb run FILE --node {node}`")
+            continue
+        # A fault that took many iterations to show is given as many.
+        iterations = choice.iterations or (record.case.iterations if record else 1)
+        yield Case(recipe=name, iterations=iterations, timeout_s=choice.timeout_s), recipe
+
+
+def _failures(status: NodeStatus | None) -> list[OpenFinding]:
+    if status is None:
+        return []
+    # The slot may have been at fault, so a new card runs what its predecessor failed.
+    is_new = status.facts.quarantine or status.verdict != "pass"
+    of_removed = [item for log in status.removed if is_new for item, end in log.outcomes() if not end.is_fixed]
+    return [failure for failure in (*status.unsettled, *of_removed) if failure.run]

@@ -1,0 +1,104 @@
+"""The one next step for a GPU. Each names its command and leads on: test, quarantine, repair, retest, release."""
+
+import shlex
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from gpuwb.health.rules.findings import State
+from gpuwb.health.status.facts import GpuFacts, NodeFacts
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT
+from gpuwb.model.results.records import Gpu, Record
+
+# An exporter gives no time, so a pass is taken to be of the present incident only for so long.
+_PASS_HOLDS = timedelta(days=1)
+_RETURN = "If the GPU stays withdrawn, restart the node's device plugin."
+
+
+def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
+    if gpu.open_failures:
+        return _after_failure(gpu, node)
+    if gpu.health.state is State.UNHEALTHY:
+        return _while_unhealthy(gpu, node)
+    if gpu.not_retested:
+        return f"It has not passed {gpu.not_retested[0].recipe} since it failed. Run {_retest(gpu, node)}."
+    if gpu.has_repeated_incidents:
+        return f"{_quarantine(node)}It keeps turning unhealthy. {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
+    if node.quarantine:
+        return f"The node is quarantined. When it is repaired, run {_retest(gpu, node)}."
+    if gpu.warnings and gpu.health.state is not State.WARNING:
+        warning = gpu.warnings[-1]
+        return f"{warning.next_step} A pass clears the warning: {_run(warning.recipe, Gpu(), node)}.".lstrip()
+    return gpu.health.next_step
+
+
+def with_way_back(record: Record, *, in_cluster: bool) -> Record:
+    """For showing a run. A record says how to repair a GPU, and cannot know what is to follow."""
+    if not record.verdict.is_failure:
+        return record
+    first = f"Keep new pods off the node, if it is not quarantined: `gpuwb quarantine {record.node}`. " * in_cluster
+    then = f"Then run `gpuwb retest {record.node} --release`." if in_cluster else "Then test it again."
+    rows = (
+        replace(row, next_step=f"{first}{row.next_step or RESET_OR_REBOOT} {then}") if row.verdict.is_failure else row
+        for row in record.gpus
+    )
+    return replace(record, gpus=tuple(rows))
+
+
+def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
+    failure = gpu.open_failures[0]
+    if not failure.run:
+        return f"See `gpuwb history --node {node.name}`, and repair what failed. {_then_retest(gpu, node)}"
+    if all(outcome.is_retested for _, outcome in gpu.failures if outcome.is_open) and not node.is_local:
+        return (
+            f"It has passed {failure.recipe} since, but such a fault can come and go. If it was repaired, run "
+            f"{_retest(gpu, node)}, or `gpuwb release {node.name}`. If not: {_replace(gpu.health.gpu)}"
+        )
+    boot_id = failure.boot_id or (node.quarantine.boot_id if node.quarantine else None)
+    if gpu.times_failed > 1:
+        repair = f"It has failed {gpu.times_failed} times. If it was reset or repaired in between: "
+        repair += _replace(gpu.health.gpu)
+    elif failure.node != node.name and not node.is_local:
+        test = f"It failed in {failure.node}. If it fails here too, the card is at fault: `gpuwb retest {node.name}`."
+        return _quarantine(node) + test
+    elif node.has_rebooted_since(boot_id):
+        return f"{_quarantine(node)}The node has been rebooted since. Run {_retest(gpu, node)}."
+    else:
+        repair = failure.next_step or RESET_OR_REBOOT
+    is_withdrawn = node.withdrawn and gpu.health.state is State.UNHEALTHY
+    return f"{_quarantine(node)}{repair} {f'{_RETURN} ' if is_withdrawn else ''}{_then_retest(gpu, node)}"
+
+
+def _while_unhealthy(gpu: GpuFacts, node: NodeFacts) -> str:
+    tested = node.tests.tested
+    began = max([node.now - _PASS_HOLDS, *(entry.time for entry in gpu.incidents)])
+    if gpu.passed_while_unhealthy and tested and tested > began:
+        reset = "It passed its test, but is still reported unhealthy. Reset it or reboot the node."
+        return f"{reset} {_RETURN} {_then_retest(gpu, node)}"
+    return f"{gpu.health.next_step} To test it: {_run('acceptance' if node.is_local else '', gpu.health.gpu, node)}."
+
+
+def _quarantine(node: NodeFacts) -> str:
+    return "" if node.quarantine or node.is_local else f"Keep new pods off the node: `gpuwb quarantine {node.name}`. "
+
+
+def _replace(gpu: Gpu) -> str:
+    evidence = f" `gpuwb evidence {shlex.quote(gpu.uuid)}` writes the archive for the vendor." if gpu.uuid else ""
+    return f"Have it replaced.{evidence}"
+
+
+def _then_retest(gpu: GpuFacts, node: NodeFacts) -> str:
+    return f"Then run {_retest(gpu, node)}."
+
+
+def _retest(gpu: GpuFacts, node: NodeFacts) -> str:
+    if node.is_local:
+        return _run(next((failure.recipe for failure in gpu.open_failures), "acceptance"), Gpu(), node)
+    is_held = node.quarantine or gpu.open_failures or gpu.has_repeated_incidents
+    return f"`gpuwb retest {node.name}{' --release' if is_held else ''}`"
+
+
+def _run(recipe: str, gpu: Gpu, node: NodeFacts) -> str:
+    name = gpu.uuid if gpu.index is None else str(gpu.index)
+    words = [recipe, *(["--local"] if node.is_local else ["--node", node.name]), *(["--gpus", name] if name else [])]
+    return f"`gpuwb run {shlex.join(filter(None, words))}`"

@@ -1,6 +1,7 @@
 """Picking and marking nodes, and what the console says of trouble."""
 
 import logging
+import re
 import secrets
 import threading
 from datetime import UTC, datetime
@@ -179,3 +180,27 @@ def test_a_plan_that_arrives_after_the_settings_changed_is_not_offered(wb, node,
     assert not user.has("Start the test")
     user.press("Show the plan")
     assert user.has("Start the test")
+
+
+def test_a_failed_node_goes_from_quarantine_back_to_service(wb, sandbox, node, view, sit):
+    name = node(faults={1: "stuck-bit"})
+    user = sit(wb)
+    user.start("mem", name)
+    user.sees("1 failed")
+    user.go("Health")
+    assert "1 unhealthy, 1 healthy" in user.text
+    user.go("Fleet")
+    assert "GPU 1: mem failed" in user.text
+    user.set("Reason", "ticket 12")
+    user.press("Quarantine…")
+    user.press("Quarantine 1 node")
+    assert re.search(r"Quarantined by admin.*: ticket 12", user.text)
+
+    sandbox.replace(name, 1)
+    user.press("Retest and release…")
+    assert ("mem,acceptance" in user.markup, "gpuwb/quarantined" in view.labels(name)) == (True, True)
+    user.press("Start the test")
+    assert user.console.campaigns[-1].wait().verdict == "pass"
+    user.go("Fleet")
+    assert (view.labels(name)["gpuwb/verdict"], "gpuwb/quarantined" in view.labels(name)) == ("pass", False)
+    assert "Quarantined by" not in user.text

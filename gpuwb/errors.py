@@ -9,6 +9,10 @@ class GpuwbError(Exception):
 
     exit_status = 3
 
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, which would suggest a bug.
+        return [f"{type(self).__name__}: {self}"]
+
 
 class UsageError(GpuwbError):
     """A bad argument, file or configuration. Nothing was changed."""

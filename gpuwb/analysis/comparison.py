@@ -33,6 +33,7 @@ STATES = {
     "still failing": Verdict.WARN,
     "only after": Verdict.NOT_APPLICABLE,
     "only before": Verdict.NOT_APPLICABLE,
+    "recovered": Verdict.PASS,
     "faster": Verdict.PASS,
     "unchanged": Verdict.PASS,
 }
@@ -63,7 +64,7 @@ class Differences:
     groups: list[Row]
     settings: list[Row]
     # By model and rate, in percent: each paired GPU's change, and that below which it is slower.
-    changes: dict[_Key, list[float]]
+    changes: dict[_Key, list[tuple[float, Reading]]]
     thresholds: dict[_Key, float]
 
 
@@ -87,11 +88,15 @@ def compare(
                 "state": "untested",
                 "finding": "it has no earlier rate, and there are too few GPUs of its model to compare with",
             }
+    changes: dict[_Key, list[tuple[float, Reading]]] = defaultdict(list)
+    for was, now in pairs:
+        for name, ratio in _ratios(was, now).items():
+            changes[now.gpu.model, name].append((_percent(ratio), now))
     return Differences(
         sorted(gpus, key=lambda row: (order.index(row["state"]), row.get("change_percent") or 0)),
         sorted(groups, key=lambda row: order.index(row["state"])),
         _settings(pairs or _model_pairs(old.values(), new.values())),
-        {key: [_percent(ratio) for ratio in values] for key, values in ratios.items()},
+        changes,
         {key: _percent(-limit) for key, limit in limits.items()},
     )
 
@@ -204,6 +209,8 @@ def _gpu_row(old: Reading | None, new: Reading, limits: Mapping[_Key, float]) ->
     if not new.is_judged:
         return row | {"state": "untested", "finding": new.reason}
     change = change_row(old, new, limits) if old else None
+    if old and old.verdict.is_failure and new.verdict is Verdict.PASS and (change or {}).get("state") != "slower":
+        return row | (change or {}) | {"state": "recovered", "finding": f"it passes now. Before: {old.reason}"}
     if old is None or not old.rates:
         row |= {"state": "only after", "finding": old and f"it had no rate before ({old.verdict})"}
     else:

@@ -83,6 +83,7 @@ def fault_rows(faults: Iterable[Fault], since: datetime) -> list[Row]:
             {"state": state, "node": fault.node, "gpu": gpu.index, "uuid": gpu.uuid, "model": gpu.model}
             | {"opened": fault.opened, "closed": end and end.time, "closed_by": end and end.by}
             | {"failures": len(fault.failures), "recipe": last.recipe, "reason": last.reason}
+            | {"last_failed": last.time, "first_reason": fault.failures[0].reason}
             | {"next_step": fault.next_step or last.next_step, "simulated": last.simulated}
         )
     return sorted(rows, key=lambda row: _STATES.index(row["state"]))

@@ -18,6 +18,7 @@ from gpuwb.model.results.verdicts import Verdict
 _IDENTITY = ("node", "gpu", "uuid", "model")
 FAULT_COLUMNS = (
     *("state", *_IDENTITY, "opened", "closed", "closed_by", "failures", "recipe", "reason", "next_step", "simulated"),
+    *("last_failed", "first_reason"),
 )
 WARNING_COLUMNS = (*_IDENTITY, "time", "recipe", "reason", "next_step", "simulated")
 COVERAGE_COLUMNS = ("state", *_IDENTITY, "verdict", "last_tested", "days_since", "simulated", "status")

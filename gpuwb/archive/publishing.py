@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ _AZURE = ("az", "abfs", "abfss")
 _BUCKET = ("gs", "gcs", "s3", "s3a", *_AZURE)
 # Where another URL has its user, Azure's long form has the container.
 _AZURE_CONTAINER = re.compile(r"(?<=://)[a-z0-9-]+@(?=[a-z0-9]+\.(?:dfs|blob)\.core\.)")
+_MOST_INDEXED = 500
+
+Index = Callable[[Mapping[str, tuple[bytes, datetime]]], str | None]
 
 
 class _File(NamedTuple):
@@ -51,18 +55,41 @@ def check_destination() -> None:
         raise UsageError(f"{refusal}: give a folder, or a gs://, s3:// or az:// URL") from None
 
 
-def publish_reports(*paths: Path) -> None:
-    _publish(_File(f"reports/{path.name}", path.read_bytes()) for path in paths)
+def publish_pages(paths: Iterable[Path], index_name: str, head_bytes: int, index: Index) -> None:
+    """The index is made from the pages that are there, whoever published them."""
+
+    def write_index(store: Any, root: str) -> Iterator[_File]:
+        store.invalidate_cache()
+        listed = (item for item in store.ls(f"{root}/reports", detail=True) if item["name"].endswith(".html"))
+        written = {item["name"]: _written(item) for item in listed}
+        names = sorted(written, key=lambda name: (name.endswith(f"/{index_name}"), written[name]))[-_MOST_INDEXED:]
+        heads = store.cat_ranges(names, 0, head_bytes)
+        found = zip(names, heads, strict=True)
+        if text := index({Path(name).name: (head, written[name]) for name, head in found if isinstance(head, bytes)}):
+            yield _File(f"reports/{index_name}", text.encode())
+
+    if _publish(lambda *_: (_File(f"reports/{path.name}", path.read_bytes()) for path in paths)):
+        _publish(write_index, "cannot write the index of %s (the pages are published): %s")
+
+
+def _written(listed: Mapping[str, Any]) -> datetime:
+    """Each cloud's library has its own key for it."""
+    time = next(filter(None, map(listed.get, ("LastModified", "last_modified", "mtime"))), 0)
+    return time if isinstance(time, datetime) else datetime.fromtimestamp(time, UTC)
 
 
 def publish_records(records: Iterable[Record]) -> None:
     """A placeholder never takes the place of a record that was published earlier."""
-    _publish(_File(f"records/{item.run}.json.gz", pack(item), item.origin is Origin.RUNNER) for item in records)
+    _publish(
+        lambda *_: (_File(f"records/{one.run}.json.gz", pack(one), one.origin is Origin.RUNNER) for one in records)
+    )
 
 
-def _publish(files: Iterable[_File]) -> None:
+def _publish(
+    files: Callable[[Any, str], Iterable[_File]], warning: str = "cannot publish to %s (the local files are kept): %s"
+) -> bool:
     if not (url := load_settings().publish):
-        return
+        return False
     import fsspec
 
     try:
@@ -71,7 +98,7 @@ def _publish(files: Iterable[_File]) -> None:
         # Older versions of adlfs would write anonymously, and not look for Azure's usual credentials.
         options: dict[str, Any] = {"anon": False} if protocol in _AZURE else {}
         store, root = fsspec.url_to_fs(url, **options)
-        for name, content, may_replace in files:
+        for name, content, may_replace in files(store, root.rstrip("/")):
             path = f"{root.rstrip('/')}/{name}"
             if not may_replace and _is_there(store, path):
                 continue
@@ -85,7 +112,10 @@ def _publish(files: Iterable[_File]) -> None:
     except Exception as error:  # Each cloud's library has errors of its own.
         # A library may quote any part of the URL.
         cause = type(error).__name__ if holds_credentials(url) else without_secrets(f"{type(error).__name__}: {error}")
-        _log.warning("cannot publish to %s (the local files are kept): %s", without_secrets(url), cause)
+        _log.warning(warning, without_secrets(url), cause)
+    else:
+        return True
+    return False
 
 
 def _is_there(store: Any, path: str) -> bool:

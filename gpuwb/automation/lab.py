@@ -31,14 +31,14 @@ def copy_notebooks() -> Path:
 
 def open_lab(arguments: Sequence[str]) -> NoReturn:
     """This process becomes JupyterLab."""
-    os.execv(sys.executable, _command(copy_notebooks(), arguments))
+    os.execve(sys.executable, _command(copy_notebooks(), arguments), _environment())
 
 
 def run_lab(folder: Path, arguments: Sequence[str], kubeconfig: Path) -> int:
     """Run JupyterLab with its kernels on a sandbox, until it ends. Returns its exit status."""
     # The user's settings describe another cluster, and may name a bucket that simulated results must not reach.
     unset = dict.fromkeys([FILE_VARIABLE, *map(variable_for, Settings.__struct_fields__)], "")
-    environment = {**os.environ, **unset, "KUBECONFIG": str(kubeconfig)}
+    environment = {**_environment(), **unset, "KUBECONFIG": str(kubeconfig)}
     with subprocess.Popen(_command(folder, arguments), env=environment) as lab:
 
         def pass_on(number: int, _: object) -> None:
@@ -53,6 +53,12 @@ def run_lab(folder: Path, arguments: Sequence[str], kubeconfig: Path) -> int:
             for number, handler in before.items():
                 signal.signal(number, handler)
     return status if status >= 0 else 128 - status
+
+
+def _environment() -> dict[str, str]:
+    """With defaults that turn off the prompt about Jupyter's news. The user's own settings still come first."""
+    paths = (os.environ.get("JUPYTER_CONFIG_PATH"), str(Path(__file__).with_name("jupyter")))
+    return {**os.environ, "JUPYTER_CONFIG_PATH": os.pathsep.join(filter(None, paths))}
 
 
 def _command(folder: Path, arguments: Sequence[str]) -> list[str]:

@@ -15,7 +15,6 @@ from typing import Any, TextIO
 
 import msgspec
 
-from gpuwb.archive.publishing import publish_reports
 from gpuwb.automation.parameters import PREPARED_FILE_VARIABLE
 from gpuwb.automation.redaction import redacted
 from gpuwb.errors import GpuwbError
@@ -25,10 +24,13 @@ from gpuwb.files.writing import replace_file
 from gpuwb.runner.engine.signals import on_stop_signals
 from gpuwb.workbench.handles.campaigns import STOP_FILE_VARIABLE
 from gpuwb.workbench.handles.documents import OUTCOME_FILE_VARIABLE, CampaignFailedError, Outcome
+from gpuwb.workbench.handles.published import publish_reports
 
 # nbclient gives up if a cell's outputs come more than 4 s after its end, which a large table on a busy machine does.
 _OUTPUT_PATIENCE_S = 300
 _PREPARED = "prepared.pickle"
+# What `run_notebook` returns after a second interrupt or a hang-up.
+ABANDONED = "it was stopped before it could clean up"
 
 
 def run_notebook(
@@ -38,7 +40,8 @@ def run_notebook(
 
     `name` is one of ours, or an absolute path less its `.ipynb`. Raises GpuwbError if a file cannot be written.
     `prepared` is what the caller has worked out already. The notebook gets it from `Parameters.prepared`.
-    SIGINT or SIGTERM cancels the campaign, and the notebook runs on to show what was found. A second one kills it.
+    SIGINT or SIGTERM cancels the campaign, and the notebook runs on to show what was found. A second one, or
+    SIGHUP, kills it.
     """
     import nbformat
 
@@ -94,6 +97,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
     stop_file, outcome_file = folder / "stop", folder / "outcome.json"
     executed = nbformat.v4.new_notebook()  # type: ignore[no-untyped-call]
     problem: str | None = None
+    is_abandoned = threading.Event()
 
     def on_start(notebook: Any) -> None:
         # papermill fills in this copy, and does not return it when the kernel dies.
@@ -117,6 +121,8 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
                 # Or IPython would keep each cell, parameters and all, in the user's home folder.
                 extra_arguments=["--HistoryManager.hist_file=:memory:"],
             )
+            if is_abandoned.is_set():
+                abandon()
             papermill.execute_notebook(
                 nbformat.reads(read_text(source, MAX_SAVED_BYTES), 4),  # type: ignore[no-untyped-call]
                 None,
@@ -147,10 +153,16 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
                 kernel.shutdown_kernel(now=True)
             closing.close()
 
-    def on_signal() -> None:
-        if stop_file.exists() and kernel.has_kernel and (pid := getattr(kernel.provisioner, "pid", None)):
+    def abandon() -> None:
+        is_abandoned.set()
+        if kernel.has_kernel and (pid := getattr(kernel.provisioner, "pid", None)):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+    def on_signal() -> None:
+        if stop_file.exists():
+            abandon()
+            return
         stop_file.touch()
         print("Cancelling, and cleaning up. Interrupt again to stop at once.", file=sys.stderr)
 
@@ -159,10 +171,12 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
         logging.getLogger(name).setLevel(logging.CRITICAL)
     # The main thread stays free for the signal handlers.
     thread = threading.Thread(target=execute)
-    with on_stop_signals(on_signal):
+    # Under nohup, a hang-up is ignored.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    with on_stop_signals(on_signal), on_stop_signals(abandon, hang_up):
         thread.start()
         thread.join()
-    return executed, problem
+    return executed, ABANDONED if problem and is_abandoned.is_set() else problem
 
 
 def _as_raised(error: Any) -> str:

@@ -1,5 +1,6 @@
 """Campaigns and watches as the commands carry them out: checked first, then run by their notebooks, with a report."""
 
+import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, TextIO
 import msgspec
 from msgspec.structs import replace
 
-from gpuwb.automation.notebooks import run_notebook
+from gpuwb.automation.notebooks import ABANDONED, run_notebook
 from gpuwb.automation.parameters import Parameters
 from gpuwb.config.options import WatchOptions
 from gpuwb.errors import ClusterError, GpuwbError
@@ -22,6 +23,7 @@ from gpuwb.workbench.facade import connection_of
 from gpuwb.workbench.handles.campaigns import launch_of
 from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.launch import Launch
+from gpuwb.workbench.handles.published import publish_reports
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.handles.watch import Watch, WatchSummary
 from gpuwb.workbench.options.campaign import parse_options
@@ -36,8 +38,8 @@ class Reported:
     report: Path
     # Why the notebook broke, if it did.
     problem: str | None
-    # After a retest, a sentence on each node.
-    statuses: Sequence[str] = ()
+    # What else to say: each node's status after a retest, or that tests are still running.
+    afterword: Sequence[str] = ()
 
     @property
     def exit_status(self) -> int:
@@ -66,9 +68,25 @@ def run_reported(
     except GpuwbError as error:
         # A report that cannot be written must not take the results with it.
         problem = str(error)
+    if problem == ABANDONED and not parameters.dry_run:
+        result = launch.outcome(None, is_abandoned=True)
+        publish_reports(result.report(path))
+        return Reported(result, path, None, _still_running(launch))
     result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(problem)
     is_retest = (given.get("retest") or launch.data.release_as_of) and not (problem or parameters.dry_run)
     return Reported(result, path, problem, _statuses(launch) if is_retest else ())
+
+
+def _still_running(launch: Launch) -> list[str]:
+    cluster, campaign = launch.connection.remote, launch.data.campaign
+    if cluster is None:
+        return []
+    where = shlex.join(["--context", cluster.context, "-n", cluster.namespace])
+    return [
+        f"Tests of campaign {campaign} may still be running in the cluster.",
+        f"To stop them:    gpuwb cancel {campaign} {where}",
+        f"To follow them:  gpuwb attach {campaign} {where}",
+    ]
 
 
 def _statuses(launch: Launch) -> list[str]:

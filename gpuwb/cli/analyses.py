@@ -40,6 +40,7 @@ def outliers(
     device: Whose = None,
     exit_code: ExitCode = False,
     report: flags.Report = None,
+    publish: flags.Publish = None,
     export: Export = None,
     local: flags.Local = False,
     context: flags.Context = None,
@@ -49,11 +50,14 @@ def outliers(
     """List the slow GPUs, and those that cannot be judged."""
     from gpuwb.analysis.outliers import OUTLIER_COLUMNS
     from gpuwb.views.html.report_files import report_path
+    from gpuwb.workbench.handles.published import publish_reports
     from gpuwb.workbench.options.frames import rows_of
 
     chosen = flags.reader(context, namespace, local)
     found = chosen.outliers(pods=pods, pods_namespace=pods_namespace, days=days, device=device)
-    path = found.report(report_path(report, dated("outliers-"))) if report else None
+    path = found.report(report_path(report, dated("outliers-"))) if report or publish else None
+    if path:
+        publish_reports(path)
     rows = [row for row in rows_of(found.table()) if everything or row["state"] != "sound"]
     brief = ("state", "node", "gpu", "uuid", "shortfall_percent", "peers", "confirmed", "finding")
     print_rows(_for_a_terminal(rows) if output is Format.TABLE else rows, OUTLIER_COLUMNS, output, brief)
@@ -67,6 +71,7 @@ def compare(
     after: Annotated[str, typer.Argument(help="The later campaign's name.")],
     tolerance: Annotated[float, typer.Option(help="Ignore a slowdown of up to this many percent.")] = 3,
     report: flags.Report = None,
+    publish: flags.Publish = None,
     export: Export = None,
     local: flags.Local = False,
     context: flags.Context = None,
@@ -89,6 +94,7 @@ def fleet_report(
     device: Whose = None,
     exit_code: ExitCode = False,
     report: flags.Report = None,
+    publish: flags.Publish = None,
     export: Export = None,
     local: flags.Local = False,
     context: flags.Context = None,

@@ -8,10 +8,9 @@ import typer
 
 from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
-from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.cli.printing import Format, print_frame, print_results, say
 from gpuwb.config.options import Options
 from gpuwb.errors import UsageError
-from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
@@ -126,17 +125,29 @@ def cancel(
 ) -> None:
     """Stop a campaign, whoever started it, and clean up."""
     result = workbench(context, namespace).cancel(campaign)
-    print_frame(result.table(), output, RESULT_BRIEF)
+    print_results(result.table(), output)
     say(result)
 
 
 @app.command()
-def demo(report: flags.Report = None, output: flags.Output = Format.TABLE) -> None:
+def campaigns(
+    context: flags.Context = None, namespace: flags.Namespace = None, output: flags.Output = Format.TABLE
+) -> None:
+    """List the cluster's campaigns, whoever started them, the unfinished first."""
+    print_frame(workbench(context, namespace).campaigns(), output)
+
+
+@app.command()
+def demo(report: flags.Report = None, publish: flags.Publish = None, output: flags.Output = Format.TABLE) -> None:
     """Test a simulated fleet with planted faults. It runs on a real local control plane."""
     from gpuwb.sandbox.demo.run import run_demo
+    from gpuwb.workbench.handles.published import publish_reports
 
     shown = run_demo(report, say)
-    print_rows(shown.rows, RESULT_COLUMNS, output, ("trigger", "node", "gpu", "model", "verdict", "reason"))
+    # Only on request: simulated results must not reach the bucket of the user's settings.
+    if publish:
+        publish_reports(*shown.reports.values())
+    print_results(shown.rows, output)
     for surprise in shown.surprises:
         say(f"The results do not match the planted faults: {surprise}")
     if not shown.surprises:
@@ -176,9 +187,9 @@ def _run_and_print(
     values = {**values, "fail_on": flags.notebook_fail_on(fail_on)}
     reported = run_reported(values, report, per_node=per_node, progress=sys.stderr)
     table = reported.result.table()
-    print_frame(table, output, RESULT_BRIEF)
+    print_results(table, output)
     say(f"error: {reported.problem}" if reported.problem else reported.result)
-    for line in reported.statuses:
+    for line in reported.afterword:
         say(line)
     say(f"Report: {reported.report}")
     return 1 if fail_on.fails(table["verdict"]) else reported.exit_status

@@ -29,7 +29,10 @@ _declared = cache(declared)
 def _set_publish(url: str | None) -> str | None:
     # Through the environment, which a notebook's kernel inherits.
     if url:
+        from gpuwb.archive.publishing import check_destination
+
         os.environ["GPUWB_PUBLISH"] = url
+        check_destination()
     return url
 
 

@@ -7,10 +7,9 @@ import typer
 
 from gpuwb.cli import flags
 from gpuwb.cli.flags import workbench
-from gpuwb.cli.printing import RESULT_BRIEF, Format, print_frame, print_rows, say
+from gpuwb.cli.printing import Format, print_frame, print_results, say
 from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
-from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.model.results.verdicts import FailOn
 
 app = typer.Typer()
@@ -48,10 +47,10 @@ def watch(
     if not once and options["duration"] is None:
         if fail_on is FailOn.WARN:
             raise UsageError("--fail-on sets the exit status of a watch that ends: add --once or --duration")
-        print_frame(watch_for_ever(values, report, sys.stderr).table(), output, RESULT_BRIEF)
+        print_results(watch_for_ever(values, report, sys.stderr).table(), output)
         return
     summary, page = watch_reported(values, report, sys.stderr)
-    print_rows(summary.rows, RESULT_COLUMNS, output, RESULT_BRIEF)
+    print_results(summary.rows, output)
     say(summary.sentence)
     say(f"Report: {page}")
     raise typer.Exit(1 if fail_on.fails(row["verdict"] for row in summary.rows) else summary.exit_status)

@@ -14,7 +14,17 @@ app = typer.Typer()
 config_app = typer.Typer(help="Show a configuration of AMD's test runner.", no_args_is_help=True)
 
 _NODE_BRIEF = ("node", "model", "gpus", "capacity", "allocatable", "in_use", "sharing", "ready", "cordoned", "verdict")
-_IF_ANY = ("status", "pool", "testing", "quarantined_by", "quarantined_at", "quarantine_reason", "taints", "note")
+_IF_ANY = (
+    "status",
+    "rack",
+    "pool",
+    "testing",
+    "quarantined_by",
+    "quarantined_at",
+    "quarantine_reason",
+    "taints",
+    "note",
+)
 
 
 @app.command()
@@ -78,6 +88,28 @@ def history(
     """List past results, with a row for each GPU of each run."""
     chosen = flags.reader(context, namespace, local)
     print_frame(chosen.history(node or None, uuid, campaign), output, ("time", "campaign", *RESULT_BRIEF))
+
+
+@app.command()
+def measurements(
+    recipe: Annotated[str | None, typer.Option(help="Only this recipe.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only GPUs whose model has this text, such as H100.")] = None,
+    node: flags.Nodes = None,
+    measurement: Annotated[
+        list[str] | None, typer.Option(help="Only this one, such as fp16_rate. May be repeated.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help="From this date or time, or for so long back, such as 7d.")] = None,
+    until: Annotated[str | None, typer.Option(help="Before this date or time.")] = None,
+    local: flags.Local = False,
+    context: flags.Context = None,
+    namespace: flags.Namespace = None,
+    output: flags.Output = Format.TABLE,
+) -> None:
+    """List every measured value in the history, beside its limit."""
+    table = flags.reader(context, namespace, local).measurements(
+        recipe, model=model, nodes=node or None, measurement=measurement or (), since=since, until=until
+    )
+    print_frame(table, output, ("time", "node", "gpu", "recipe", "action", "measurement", "value", "unit", "verdict"))
 
 
 @app.command()

@@ -24,9 +24,19 @@ _UNWANTED_MODULES = ("rfc3987_syntax", "papermill.s3")
 
 _COMMANDS_BY_TASK = {
     "Try it out": ("demo", "sandbox", "lab"),
-    "Test GPUs": ("run", "attach", "cancel", "check", "recipes"),
+    "Test GPUs": ("run", "campaigns", "attach", "cancel", "check", "recipes"),
     "Find and handle faults": ("health", "triage", "watch", "quarantine", "retest", "release", "label"),
-    "Look at results": ("nodes", "gpus", "history", "events", "outliers", "compare", "report", "evidence"),
+    "Look at results": (
+        "nodes",
+        "gpus",
+        "history",
+        "measurements",
+        "events",
+        "outliers",
+        "compare",
+        "report",
+        "evidence",
+    ),
     "Set up and maintain": (
         *("install", "doctor", "config", "manifest", "pool"),
         *("notebook", "cleanup", "prune", "uninstall"),

@@ -1,12 +1,14 @@
 """Rows on standard output, and everything else on standard error."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
 from gpuwb.files.text import printable
-from gpuwb.model.results.rows import Row, cell_text, write_csv, write_json
+from gpuwb.model.results.rows import RESULT_COLUMNS, Row, cell_text, diagnosis_of, write_csv, write_json
+from gpuwb.model.results.verdicts import Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,13 +25,37 @@ class Format(StrEnum):
 
 
 def say(text: object) -> None:
-    print(printable(str(text)), file=sys.stderr, flush=True)
+    # After a hang-up there may be no terminal left.
+    with contextlib.suppress(OSError):
+        print(printable(str(text)), file=sys.stderr, flush=True)
 
 
 def print_frame(table: "pd.DataFrame", output: Format, brief: Sequence[str] | None = None) -> None:
     from gpuwb.workbench.options.frames import rows_of
 
     print_rows(rows_of(table), list(table.columns), output, brief)
+
+
+def print_results(results: "pd.DataFrame | Sequence[Row]", output: Format) -> None:
+    """A terminal gets what needs action, and a count of the rest. JSON and CSV have every row."""
+    from gpuwb.workbench.options.frames import rows_of
+
+    rows = results if isinstance(results, Sequence) else rows_of(results)
+    if output is not Format.TABLE or not rows:
+        print_rows(rows, RESULT_COLUMNS, output)
+        return
+    urgent = sorted(
+        (row for row in rows if row["verdict"] != Verdict.PASS), key=lambda row: Verdict(row["verdict"]).rank
+    )
+    if urgent:
+        _print_table([row | {"reason": diagnosis_of(row["reason"])} for row in urgent], RESULT_BRIEF)
+    steps: dict[tuple[str, str], list[str]] = {}
+    for row in (row for row in rows if row["next_step"]):
+        steps.setdefault((row["node"], row["next_step"]), []).append("?" if row["gpu"] is None else str(row["gpu"]))
+    for (node, step), gpus in steps.items():
+        print(printable(f"Next step for {node}, GPU {', '.join(dict.fromkeys(gpus))}: {step}"))
+    if passed := len(rows) - len(urgent):
+        print(f"{passed:,}{' more' if urgent else ''} passed.")
 
 
 def print_rows(rows: Sequence[Row], columns: Sequence[str], output: Format, brief: Sequence[str] | None = None) -> None:

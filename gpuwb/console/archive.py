@@ -1,22 +1,25 @@
 """The page that opens campaigns' results. Opening one never starts or resumes anything."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
 
 import ipywidgets as widgets
 
+from gpuwb.campaign.execution.controller import CANCELLATION
 from gpuwb.console import parts
 from gpuwb.console.state import ConsoleState, Latest
 from gpuwb.errors import GpuwbError, UsageError
+from gpuwb.history.outlines import records_to_show
 from gpuwb.model.results.rows import Row
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.blocks import Block, Html
 from gpuwb.views.html.rendering import count, minute
 from gpuwb.views.html.report_files import report_path
+from gpuwb.views.html.style import LOOKS
 from gpuwb.views.html.tables import CARD, Table
 from gpuwb.workbench.handles.launch import known_plan
-from gpuwb.workbench.handles.results import Result
+from gpuwb.workbench.handles.results import Outlines, Result
 from gpuwb.workbench.options.frames import rows_of
 
 PERIODS = (("Last day", 1), ("Last week", 7), ("Last 30 days", 30), ("Last year", 365))
@@ -36,18 +39,19 @@ class Archive:
         self.result: Result | None = None
         # The campaign to choose once the list has it.
         self._wanted: str | None = None
+        self._is_listing = False
         self._period, self._campaign = parts.choice("Period", PERIODS, value=7), parts.choice("Campaign", ())
         self._save, self._said, self._panel = (
             state.button("Save as HTML", self._write),
             widgets.HTML(),
             parts.Panel(state),
         )
-        self._save.disabled = True
         choosing = parts.line(
             self._period, self._campaign.add_class("wide"), state.button("Open", self._open), self._save
         )
         self.widget = parts.column(choosing, self._said, self._panel.widget)
         state.watch(self.load, self._period)
+        state.watch(self._chosen, self._campaign)
 
     def load(self) -> None:
         since = datetime.now(UTC) - timedelta(days=self._period.value)
@@ -63,11 +67,25 @@ class Archive:
 
     def _list(self, campaigns: list[tuple[str, str]]) -> None:
         wanted, self._wanted = self._wanted or self._campaign.value, None
-        self._campaign.options = listed = campaigns[:_MOST_CAMPAIGNS]
+        listed = campaigns[:_MOST_CAMPAIGNS]
         names = [name for _, name in listed]
-        self._campaign.value = wanted if wanted in names else next(iter(names), None)
+        self._is_listing = True
+        try:
+            self._campaign.options = listed
+            self._campaign.value = wanted if wanted in names else next(iter(names), None)
+        finally:
+            self._is_listing = False
+        self._save.disabled = not names
+        if wanted not in names:
+            self._chosen()
         cut = f"The latest {len(listed)} of {len(campaigns):,} campaigns are listed." if campaigns != listed else ""
         self._said.value = parts.paragraph(cut) if listed else parts.paragraph("No campaign in this period.", "empty")
+
+    def _chosen(self) -> None:
+        """What is on show is never another campaign than the one that is chosen."""
+        if not self._is_listing:
+            self._opening.forget()
+            self._draw((None, ()))
 
     def _open(self) -> None:
         if (name := self._campaign.value) is None:
@@ -83,9 +101,10 @@ class Archive:
         if plan is None:
             why = "The plan of this campaign is not available"
         else:
-            records = history.records(plan.all_runs())
+            records, outlined = records_to_show(history, [spec for step in plan.steps for spec in plan.specs(step)])
             if len(records) == len(plan.all_runs()):
-                result = Result(plan, sorted(records, key=lambda record: record.node), history.events(name))
+                by_node = sorted(records, key=lambda record: record.node)
+                result = Result(plan, by_node, history.events(name), outlines=Outlines(outlined, history))
                 return result, result.show().blocks
             why = f"Only {len(records):,} of this campaign's {len(plan.all_runs()):,} runs have reported"
         rows = sorted(
@@ -97,15 +116,17 @@ class Archive:
     def _draw(self, opened: tuple[Result | None, tuple[Block, ...]]) -> None:
         self.result, blocks = opened
         self._panel.show(*blocks)
-        self._save.disabled = self.result is None
 
     def _write(self) -> None:
-        if result := self.result:
+        name, opened = self._campaign.value, self.result
 
-            def write() -> None:
-                self._said.value = parts.paragraph(f"Saved {result.report(report_path(None, result.campaign))}")
+        def write() -> None:
+            result = opened if opened and opened.campaign == name else self._read(name)[0]
+            if result is None:
+                raise UsageError(f"campaign {name} has no verdict as a whole, and so no report: open it to see why")
+            self._said.value = parts.paragraph(f"Saved {result.report(report_path(None, name))}")
 
-            self._state.run("Writing the report", write)
+        self._state.run("Writing the report", write)
 
 
 def _campaigns(results: list[Row]) -> list[tuple[str, str]]:
@@ -116,7 +137,16 @@ def _campaigns(results: list[Row]) -> list[tuple[str, str]]:
             grouped[row["campaign"]].append(row)
     campaigns = []
     for name, rows in grouped.items():
-        failed = sum(Verdict(row["verdict"]).is_failure for row in rows)
-        tally = count(len(rows), "result") + (f", {failed:,} failed" if failed else "")
+        words = Counter(map(_word, sorted(rows, key=lambda row: Verdict(row["verdict"]).rank)))
+        tally = ", ".join(
+            [count(len(rows), "result"), *(f"{number:,} {word}" for word, number in words.items() if word)]
+        )
         campaigns.append((f"{name} · {rows[0]['recipe']} · {tally} · {minute(rows[0]['time'])} UTC", name))
     return campaigns
+
+
+def _word(row: Row) -> str | None:
+    verdict = Verdict(row["verdict"])
+    if row["reason"] == CANCELLATION.reason:
+        return "cancelled"
+    return {Verdict.PASS: None, Verdict.WARN: "warned"}.get(verdict, LOOKS[verdict].tally)

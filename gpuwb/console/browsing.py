@@ -44,6 +44,10 @@ class Health:
         names = self._picker.names
         if self._state.connection.remote and len(names) != 1:
             raise UsageError("triage looks at one node: pick exactly one under Fleet")
+        self.triage(*names)
+
+    def triage(self, *names: str) -> None:
+        self._panel.show()
         self._latest.ask(
             "Looking at the node",
             lambda: Html(self._state.workbench.triage(*names)._repr_html_()),
@@ -55,13 +59,13 @@ class Events:
     def __init__(self, state: ConsoleState, picker: Picker) -> None:
         self._state, self._picker, self._latest, self._panel = state, picker, Latest(state), parts.Panel(state)
         self._period = parts.choice("Period", PERIODS, value=7)
-        self._reason = parts.choice("Reason", [("any", None), *((name, name) for name in sorted(TEST_REASONS))])
+        self._reason = parts.choice("Reason", [("any", ""), *((name, name) for name in sorted(TEST_REASONS))])
         filters = parts.line(self._period, self._reason, state.button("Refresh", self.load))
         self.widget = parts.column(filters, self._panel.widget)
         state.watch(self.load, self._period, self._reason)
 
     def load(self) -> None:
-        days, reason, names = self._period.value, self._reason.value, self._picker.names
+        days, reason, names = self._period.value, self._reason.value or None, self._picker.names
         scope = _scope(self._state, self._picker)
         self._panel.show()
         self._latest.ask(

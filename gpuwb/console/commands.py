@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.credentials import find_credentials
 from gpuwb.config.settings import load_settings
 from gpuwb.errors import GpuwbError
-from gpuwb.files.places import shipped
+from gpuwb.files.places import home, shipped
 from gpuwb.workbench.options.connection import Connection
 
 # The command then fails, where without it a context of the same name might lead to another cluster.
@@ -43,7 +44,9 @@ def papermill_command(connect: Mapping[str, Any] | None, options: Mapping[str, A
     # papermill reads braces in a path as a template.
     notebook = str(shipped("notebooks") / "manual_campaign.ipynb").replace("{", "{{").replace("}", "}}")
     lines = [f"KUBECONFIG={shlex.quote(kubeconfig)}"] if kubeconfig else []
-    lines.append(shlex.join(["papermill", notebook, "campaign.ipynb"]))
+    lines += [f"GPUWB_HOME={shlex.quote(str(home().absolute()))}"] if os.getenv("GPUWB_HOME") else []
+    # By its full path, since a scheduler's shell has no environment active.
+    lines.append(shlex.join([sys.executable, "-m", "papermill", notebook, "campaign.ipynb"]))
     flags = []
     for name, value in parameters.items():
         # -r keeps text as it is, where -p would make the number 1 of node 001.

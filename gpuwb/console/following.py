@@ -1,5 +1,6 @@
-"""The page that follows the campaigns started here."""
+"""The page that follows campaigns."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from gpuwb.model.results.rows import Row
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.rendering import render
 from gpuwb.views.html.tables import Table
-from gpuwb.workbench.handles.campaigns import Campaign
+from gpuwb.workbench.handles.campaigns import Campaign, execution_of
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.frames import rows_of
 
@@ -28,10 +29,12 @@ class Following:
         self._state, self._open_result, self._finished = state, open_result, finished
         self._runs: list[_Run] = []
         self.campaigns: list[Campaign] = []
-        self.widget = parts.column(widgets.HTML(parts.paragraph("No test has been started here yet.", "empty")))
+        self.widget = parts.column(widgets.HTML(parts.paragraph("This console follows no test yet.", "empty")))
 
     def add(self, campaign: Campaign) -> None:
         """Finished ones make way: they are under Results."""
+        # Someone is looking, so it waits for the API server however long that takes.
+        execution_of(campaign).patience_s = math.inf
         run = _Run(self._state, campaign, self._open_result)
         self.campaigns.append(campaign)
         self._runs = [run, *(earlier for earlier in self._runs if not earlier.is_over)]
@@ -81,7 +84,10 @@ class _Run:
     def _draw(self) -> None:
         nodes = rows_of(self._campaign.progress())
         stages = Counter(row["stage"] for row in nodes)
-        self._top.value = render("console_run.html", campaign=self._campaign.id, stages=stages, total=len(nodes))
+        said = {"outage": execution_of(self._campaign).outage, "is_cancelling": self._cancel.disabled}
+        self._top.value = render(
+            "console_run.html", campaign=self._campaign.id, stages=stages, total=len(nodes), **said
+        )
         self._nodes.show(_node_table(nodes))
         self._gpus.show(_gpu_table(rows_of(self._campaign.telemetry())))
 

@@ -44,6 +44,7 @@ class Marking:
 
     def _repick(self) -> None:
         self._confirmation.withdraw()
+        self._outcome.show()
         parts.reveal(self._controls, self._picker.names)
 
     def _label(self) -> None:

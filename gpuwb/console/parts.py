@@ -5,16 +5,16 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from html import escape
-from typing import Any
+from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
 from gpuwb.console.state import Action, ConsoleState, Latest
-from gpuwb.model.results.rows import Row, cell_text
 from gpuwb.views.html.blocks import Block, Chart
 from gpuwb.views.html.tables import Table
 
 PAGE_ROWS = 10
+_Row = TypeVar("_Row")
 
 
 def line(*children: Any) -> Any:
@@ -46,10 +46,6 @@ def reveal(widget: Any, is_shown: object) -> None:
     widget.layout.display = None if is_shown else "none"
 
 
-def searchable(row: Row) -> str:
-    return " ".join(cell_text(value) for value in row.values() if not isinstance(value, bool)).casefold()
-
-
 def matches(search: str, text: str) -> bool:
     return all(word in text for word in search.casefold().split())
 
@@ -64,7 +60,7 @@ class Pager:
         self._on = state.button("Next", lambda: self._turn(1))
         self.widget = line(self._place, self._back, self._on).add_class("pager")
 
-    def cut(self, rows: Sequence[Row]) -> Sequence[Row]:
+    def cut(self, rows: Sequence[_Row]) -> Sequence[_Row]:
         last = max(0, math.ceil(len(rows) / self._size) - 1)
         self._page = max(0, min(self._page, last))
         start = self._page * self._size
@@ -96,7 +92,6 @@ class Listing:
     def show(self, table: Table) -> None:
         with self._lock:
             self._table = table
-            self._texts: list[str] = []
             reveal(self._search, len(table.rows) > self._size or self._search.value)
             self._draw()
 
@@ -104,9 +99,7 @@ class Listing:
         with self._lock:
             table, search = self._table, self._search.value
             if search.strip() and table.rows:
-                self._texts = self._texts or [searchable(row) for row in table.rows]
-                found = [row for row, text in zip(table.rows, self._texts, strict=True) if matches(search, text)]
-                table = replace(table, rows=found, when_empty="No row matches.")
+                table = replace(table, rows=table.matching(search), when_empty="No row matches.")
             self._rows.value = replace(table, rows=self._pager.cut(table.rows), columns=(), first=self._size).as_html()
 
 

@@ -31,7 +31,7 @@ class Settings:
         self._state, self._changed = state, changed
         self._recipes = {row["recipe"]: row for row in rows_of(recipes())}
         self._recipe, self._about = parts.choice("Recipe", self._recipes.keys(), value=_FIRST_RECIPE), widgets.HTML()
-        self._device = parts.choice("Device", [("default", None), *((item.value, item.value) for item in Backend)])
+        self._device = parts.choice("Device", [("default", ""), *((item.value, item.value) for item in Backend)])
         left_out = () if state.connection.remote else _ONLY_IN_A_CLUSTER
         more = [name for name in _FIELDS if name not in (*_MAIN, *left_out)]
         self._fields = {name: parts.field(*_FIELDS[name]) for name in (*_MAIN, *more)}
@@ -58,8 +58,10 @@ class Settings:
             self._toggles.append(widgets.ToggleButton(description=f"GPU {index}"))
             self._state.watch(self._edited, self._toggles[-1])
         self._gpus.children = [*self._toggles[:how_many], self._which] if how_many else []
-        for toggle in self._toggles[how_many:]:
+        # GPU 3 of the last nodes has nothing to do with GPU 3 of these.
+        for toggle in self._toggles:
             toggle.value = False
+        self._fields["gpus"].value = ""
         self._edited()
 
     def options(self) -> dict[str, Any]:
@@ -90,6 +92,6 @@ class Settings:
         self._about.value = parts.paragraph(
             "The recipe file under More settings is used." if self._recipe.disabled else about
         )
-        some = "Only these, on each node. The whole node must be idle."
+        some = "Only these, on each node. The whole node must be idle, unless they are withdrawn."
         self._which.value = parts.paragraph(some if self._chosen_gpus() else "All GPUs, unless you select some.")
         self._changed()

@@ -13,6 +13,7 @@ from gpuwb.console.marking import Marking
 from gpuwb.console.picker import Picker
 from gpuwb.console.planning import Planning
 from gpuwb.console.state import Action, ConsoleState
+from gpuwb.console.unfinished import Unfinished
 from gpuwb.errors import GpuwbError
 from gpuwb.views.html.blocks import Html
 from gpuwb.views.html.rendering import render
@@ -27,22 +28,23 @@ class Console:
     def __init__(self, workbench: Workbench) -> None:
         self.workbench = workbench
         self._state = state = ConsoleState(workbench)
-        self._picker = picker = Picker(state, self._identify)
+        self._picker = picker = Picker(state, self._identify, self._triage)
         self._archive, self._following = Archive(state), Following(state, self._open, self._refresh)
-        health, events = Health(state, picker), Events(state, picker)
+        self._health, events = Health(state, picker), Events(state, picker)
+        self._unfinished = Unfinished(state, self._following)
         self._next = state.button("Set up a test", lambda: self._go("Test"), "primary")
         self._next.disabled = True
         picker.on_change(lambda: setattr(self._next, "disabled", not picker.names))
         self._pages = {
             "Fleet": parts.column(picker.widget, parts.line(self._next), Marking(state, picker, self._start).widget),
             "Test": Planning(state, picker, self._start).widget,
-            "Progress": self._following.widget,
+            "Progress": parts.column(self._following.widget, self._unfinished.widget),
             "Results": self._archive.widget,
-            "Health": health.widget,
+            "Health": self._health.widget,
             "Events": events.widget,
         }
         self._loaders: dict[str, Action] = {"Fleet": self._refresh, "Results": self._archive.load}
-        self._loaders |= {"Health": health.load, "Events": events.load}
+        self._loaders |= {"Health": self._health.load, "Events": events.load, "Progress": self._unfinished.load}
         names = [name for name in self._pages if state.connection.remote or name not in ("Fleet", "Events")]
         self._header, self._tabs = widgets.HTML(), widgets.ToggleButtons(options=names).add_class("tabs")
         # Only the open page is in the browser: a figure drawn while hidden would have no width.
@@ -53,6 +55,7 @@ class Console:
         self._draw_header(False)
         state.watch(self._turn, self._tabs)
         self._turn()
+        self._unfinished.load(announce=True)
 
     @property
     def busy(self) -> bool:
@@ -65,7 +68,7 @@ class Console:
 
     @property
     def campaigns(self) -> list[Campaign]:
-        """Those started here, oldest first."""
+        """Those started or followed here, oldest first."""
         return list(self._following.campaigns)
 
     @property
@@ -111,6 +114,10 @@ class Console:
             self._go("Progress")
 
         self._state.run("Starting", start)
+
+    def _triage(self, node: str) -> None:
+        self._go("Health")
+        self._health.triage(node)
 
     def _open(self, result: Result) -> None:
         self._archive.show(result)

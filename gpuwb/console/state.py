@@ -16,6 +16,7 @@ from gpuwb.workbench.facade import Workbench, connection_of
 Action = Callable[[], object]
 
 _MOST_NOTICES = 5
+_THREAD = "gpuwb console"
 
 
 class _Notice(NamedTuple):
@@ -59,12 +60,22 @@ class ConsoleState:
 
     def button(self, text: str, action: Action, style: str = "") -> Any:
         button = widgets.Button(description=text, button_style=style)
-        button.on_click(lambda _: self.attempt(action))
+        button.on_click(lambda _: self._on_input(action))
         return button
 
     def watch(self, action: Action, *inputs: Any) -> None:
         for widget in inputs:
-            widget.observe(lambda _: self.attempt(action), "value")
+            widget.observe(lambda _: self._on_input(action), "value")
+
+    def warn(self, text: str) -> None:
+        self._show(_Notice(False, text))
+
+    def _on_input(self, action: Action) -> None:
+        """An error was about the last thing that the user did. A thread of ours may set a widget too."""
+        if threading.current_thread().name != _THREAD and action != self._dismiss:
+            with self._changing():
+                self._notices = [notice for notice in self._notices if not notice.is_error]
+        self.attempt(action)
 
     def attempt(self, action: Action) -> None:
         """ipywidgets would send a callback's exception to a log that nobody has open."""
@@ -87,7 +98,7 @@ class ConsoleState:
 
         with self._changing():
             self._tasks.append(doing)
-        threading.Thread(target=task, name="gpuwb console", daemon=True).start()
+        threading.Thread(target=task, name=_THREAD, daemon=True).start()
 
     def _show(self, notice: _Notice) -> None:
         with self._changing():

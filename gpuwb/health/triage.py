@@ -38,6 +38,8 @@ class Suspect(Struct, frozen=True, kw_only=True):
     # The latest of those, newest first.
     episodes: tuple[str, ...]
     last_test: str | None
+    # Whether that test is among the evidence already.
+    is_last_test_shown: bool
 
 
 class Assessment(Struct, frozen=True, kw_only=True):
@@ -98,6 +100,7 @@ def _suspect(status: GpuStatus, past: Past) -> Suspect:
         earlier=None if gpu.uuid is None and not episodes else len(episodes),
         episodes=tuple(_dated(time, text) for time, text in episodes[:_MOST_EPISODES]),
         last_test=None if last is None else _dated(last["time"], outcome_text(last["recipe"], last["verdict"])),
+        is_last_test_shown=last is not None and any(finding.key == last["run"] for finding in health.findings),
     )
 
 

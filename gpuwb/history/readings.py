@@ -55,6 +55,8 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     digests: dict[str, str] = {}
     outvoted: dict[str, str] = {}
     versions: dict[str, str] = {}
+    # The record's, on its first GPU.
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_judged(self) -> bool:
@@ -77,7 +79,7 @@ def readings_of(record: Record) -> list[Reading]:
     workload = digest(msgspec.json.encode(actions, order="sorted").decode())
     # Under pulses, a rate depends on how they fall.
     pulsed = {action.get("name") for action in actions if action.get("pulse_s")}
-    readings = []
+    readings: list[Reading] = []
     for result in record.gpus:
         evidence = [action.evidence for action in reversed(result.actions) if action.evidence]
         readings.append(
@@ -100,6 +102,7 @@ def readings_of(record: Record) -> list[Reading]:
                 digests=past_digests(result),
                 outvoted=outvoted_digests(result, record),
                 versions=record.versions,
+                warnings=() if readings else record.warnings,
             )
         )
     return readings

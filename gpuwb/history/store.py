@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 LOCAL = "local"
 
+_RECORDS_AT_ONCE = 100
 _IN_LIST = "IN (SELECT value FROM json_each(?))"
 _READING = "(SELECT reading FROM readings WHERE readings.id = results.id)"
 
@@ -247,6 +248,12 @@ class History:
             if record.run not in best or rank(record) > rank(best[record.run]):
                 best[record.run] = record
         return list(best.values())
+
+    def each_record(self, runs: Sequence[str]) -> Iterator[Record]:
+        """In their order, a few at a time, since all of a fleet's would fill the memory."""
+        for start in range(0, len(runs), _RECORDS_AT_ONCE):
+            some = runs[start : start + _RECORDS_AT_ONCE]
+            yield from sorted(self.records(some), key=lambda record: some.index(record.run))
 
     def events(self, campaign: str | None = None, *, since: datetime | None = None) -> list[TestEvent]:
         filters = {"campaign = ?": campaign, "time >= ?": since and stamp(since)}

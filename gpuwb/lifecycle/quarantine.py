@@ -24,7 +24,7 @@ from gpuwb.model.nodes.failures import OpenFinding
 from gpuwb.model.nodes.taints import QUARANTINE
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import Record
-from gpuwb.model.results.rows import Row
+from gpuwb.model.results.rows import Row, diagnosis_of
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def quarantine(cluster: Cluster, nodes: Sequence[Node], why: str, run: str | Non
     who, daemon_sets = who_am_i(cluster.api), _daemon_sets(cluster.api)
     rows = []
     for node in nodes:
-        reason, cause = next(((failure.reason, failure.run) for failure in _failures(node)), ("", None))
+        reason, cause = next(((diagnosis_of(failure.reason), failure.run) for failure in _failures(node)), ("", None))
         entry = quarantine_entry(node, who, why or reason, run or cause)
         if is_quarantined(node) or not (dry_run or _mark(cluster, entry, lambda _: True)):
             result, entry = "already quarantined", quarantine_of(node) or entry
@@ -54,7 +54,7 @@ def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
 
     node = find_node(cluster.api, record.node)
     if node and failures(node) and not is_quarantined(node):
-        entry = quarantine_entry(node, who_am_i(cluster.api), failures(node)[0].reason, record.run)
+        entry = quarantine_entry(node, who_am_i(cluster.api), diagnosis_of(failures(node)[0].reason), record.run)
         # An administrator may release the node meanwhile.
         if problem := quarantine_within(cluster, node, entry, most, lambda current: bool(failures(current))):
             _log.warning("%s", problem)

@@ -131,7 +131,7 @@ class WordCheck:
             wrong=self.wrong,
             wrong_places=(f"{examples[0]}; {summary}", *examples[1:]) if examples else (summary,),
             wrong_digest=f"{first.wrong}/{first.lowest_place:x}/{first.wrong_bits:x}",
-            values=values,
+            values=values | {"bad_bits": len(bits)},
         )
 
     def _take(self, page: Page) -> bool:

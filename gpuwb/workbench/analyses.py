@@ -26,6 +26,7 @@ from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.rendering import count, minute, some_of
 from gpuwb.views.html.text import Caveat
 from gpuwb.views.pages import fleet, life, speed, timeline
+from gpuwb.views.pages.fleet_map import fleet_map
 from gpuwb.workbench.evidence import write_evidence
 from gpuwb.workbench.handles.documents import Analysis
 from gpuwb.workbench.handles.launch import known_plan
@@ -106,12 +107,14 @@ class Analyses:
         (history, gaps), scope = self._synced(since), fleet_scope(self._connection)
         backend, left_out = _choose_device(self._connection, history, device)
         counts, joined = (scope.counts, scope.joined) if scope else (None, {})
-        found = review(history, backend, since, until, counts, joined, self._present(scope, backend))
+        present = self._present(scope, backend)
+        found = review(history, backend, since, until, counts, joined, present)
+        racks = fleet_map(present.nodes, scope.racks) if scope and present.nodes else None
         slow = _outlier_rows(history, backend, min(since, until - timedelta(days=_OUTLIER_DAYS)), scope)
         events = _timeline(history, since, until, backend is Backend.SIM) if self._connection.remote else None
         caveats = [*gaps, *left_out, *self._scope_caveats(scope)]
         caveats += _beyond_the_history(found, scope, events.events) if scope and events else []
-        return Analysis(fleet.report(found, slow, events, self._facts(since, until), caveats), "faults")
+        return Analysis(fleet.report(found, slow, events, racks, self._facts(since, until), caveats), "faults")
 
     def timeline(
         self,

@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from html import escape
 from pathlib import Path
 
 import pandas as pd
@@ -85,7 +84,8 @@ class Triage:
         sections = (
             f"<p><strong>{with_code(heading)}</strong></p><table>"
             + "".join(
-                f'<tr><th style="{cell}; white-space: nowrap">{label}</th><td style="{cell}">{escape(text)}</td></tr>'
+                f'<tr><th style="{cell}; white-space: nowrap">{label}</th>'
+                f'<td style="{cell}">{with_code(text)}</td></tr>'
                 for label, text in lines
             )
             + "</table>"
@@ -98,7 +98,9 @@ class Triage:
         found, status = self._assessment, self._assessment.status
         states = [gpu.health.state for gpu in status.gpus if gpu.health.gpu != Gpu()]
         counts = [f"{states.count(state)} {state}" for state in State if state in states]
-        lines = [("Status", status.status.value), ("GPUs", ", ".join(counts) or "none is identified")]
+        lines = [("Next step", found.next_step), ("GPUs", ", ".join(counts) or "none is identified")]
+        # A faulty GPU's status heads its own section.
+        lines += [] if found.suspects else [("Status", status.status.value)]
         lines += [("Node", "; ".join(self._node_notes))] if self._node_notes else []
         if quarantine := status.facts.quarantine:
             by = f"by {quarantine.who or 'someone unknown'} at {quarantine.began:%Y-%m-%d %H:%M} UTC"
@@ -107,8 +109,7 @@ class Triage:
         yield f"{status.facts.name} ({self._where}): {found.state}", lines
         for suspect in found.suspects:
             health = suspect.status.health
-            yield f"{gpu_name(health.gpu)}: {health.state}", self._lines(suspect)
-        yield f"Next step: {found.next_step}", []
+            yield f"{gpu_name(health.gpu)}: {suspect.status.status}", self._lines(suspect)
 
     def _lines(self, suspect: Suspect) -> list[tuple[str, str]]:
         health, gpu = suspect.status.health, suspect.status.health.gpu
@@ -117,11 +118,11 @@ class Triage:
         unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "no fault in this history"
         before = [f"yes, {suspect.earlier} in all", *suspect.episodes] if suspect.earlier else [unrecorded]
         return [
-            *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),
             *_labelled("Evidence", evidence),
+            *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),
             *_labelled("Held by", health.workload or [_no_holder(health)]),
             *_labelled("Earlier", before),
-            ("Last test", suspect.last_test or "none in this history"),
+            *([] if suspect.is_last_test_shown else [("Last test", suspect.last_test or "none in this history")]),
         ]
 
     def _age(self, finding: HealthFinding, since: datetime | None) -> str:

@@ -1,6 +1,5 @@
 """The workbench: one object for everything that an administrator does with a cluster's GPUs."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from gpuwb.campaign.execution.garbage_collection import CLEANUP_COLUMNS, clean_up
+from gpuwb.campaign.planning.listing import CAMPAIGN_COLUMNS, campaign_rows
 from gpuwb.campaign.planning.planner import plan_local, plan_nodes
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.connection import Cluster
@@ -29,28 +29,23 @@ from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.events import EVENT_COLUMNS, event_rows
 from gpuwb.model.results.rows import RESULT_COLUMNS
 from gpuwb.runner.engine.run import list_gpus
-from gpuwb.views.html.rendering import count
 from gpuwb.workbench.analyses import Analyses
 from gpuwb.workbench.cards import CARD_COLUMNS, card_rows
 from gpuwb.workbench.console import Consoles
 from gpuwb.workbench.diagnosis import Diagnosis
 from gpuwb.workbench.guarding import Guarding
-from gpuwb.workbench.handles.campaigns import Campaign, Plan, launch_of, stored_plan
+from gpuwb.workbench.handles.campaigns import Campaign, Plan, cancelling, stored_plan
 from gpuwb.workbench.handles.launch import Launch
 from gpuwb.workbench.handles.results import Result
+from gpuwb.workbench.measurements import Measuring
+from gpuwb.workbench.nodes import node_rows
 from gpuwb.workbench.offline import case_frame
 from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, load_config, node_names, parse_options, request_for
 from gpuwb.workbench.options.connection import Connection
 from gpuwb.workbench.options.frames import frame
 from gpuwb.workbench.upkeep import Upkeep
 
-_log = logging.getLogger(__name__)
-
 _DAY_S = 24 * 3600
-_LEFT_OUT = (
-    "the exporters of %s were not asked, so a fault that only they show is not listed. "
-    "Narrow the selector, set `prometheus`, or run `gpuwb health`."
-)
 
 
 def connect(
@@ -72,7 +67,7 @@ def local() -> "Workbench":
     return Workbench(Connection())
 
 
-class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
+class Workbench(Analyses, Consoles, Diagnosis, Guarding, Measuring, Upkeep):
     """Made by `gpuwb.connect` or `gpuwb.local`."""
 
     def __init__(self, connection: Connection) -> None:
@@ -87,12 +82,8 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         """A row for each GPU node, with the status of its worst GPU."""
         cluster = self._connection.cluster
         nodes = list(queries.gpu_nodes(cluster.api, selector))
-        pods = pods_for_health(cluster.api, nodes)
-        statuses, tenants = read_statuses(cluster, nodes, self._connection.sources(), pods), Tenants(pods)
-        if statuses.left_out:
-            _log.warning(_LEFT_OUT, count(statuses.left_out, "node"))
-        rows = (queries.node_row(node, tenants) | statuses.by_node[node.name].row() for node in nodes)
-        return frame(rows, queries.NODE_COLUMNS)
+        rows = node_rows(self._connection, nodes, pods_for_health(cluster.api, nodes))
+        return frame((row for row, _ in rows), queries.NODE_COLUMNS)
 
     def gpus(self, selector: str | None = None, *, device: str = "cuda") -> pd.DataFrame:
         """A row for each GPU, with its status. `device` is for this machine."""
@@ -153,13 +144,17 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Upkeep):
         """Run what failed, and `acceptance`, on whole nodes. With `release`, release each on which every GPU passes."""
         return self.test(nodes=nodes, retest=True, release=release, **options)
 
+    def campaigns(self) -> pd.DataFrame:
+        """A row for each campaign that the cluster holds, whoever started it: the unfinished first, then the newest."""
+        return frame(campaign_rows(self._connection.cluster), CAMPAIGN_COLUMNS)
+
     def attach(self, campaign: str | None = None) -> Campaign:
         """Resume a campaign, from any machine: nodes still waiting are started, and none is repeated."""
         return stored_plan(self._connection, campaign).start()
 
     def cancel(self, campaign: str | None = None) -> Result:
         """Stop a campaign, whoever started it, and wait until nothing of it is left on the nodes."""
-        return Campaign(launch_of(stored_plan(self._connection, campaign)), to_cancel=True).wait()
+        return cancelling(self._connection, campaign).wait()
 
     def cleanup(self) -> pd.DataFrame:
         """Clear what killed runners and clients left behind, and record those runs. Running tests are left alone."""

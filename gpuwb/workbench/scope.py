@@ -34,6 +34,8 @@ class Scope:
     # A node that was rebuilt under its old name has other cards, so older results say nothing of it.
     joined: Mapping[str, datetime] = field(default_factory=dict)
     present: Present = field(default_factory=Present)
+    # By node, its rack, or else its pool.
+    racks: Mapping[str, str | None] = field(default_factory=dict)
     quarantined: set[str] = field(default_factory=set)
     # The nodes whose device plugin holds a GPU back just now.
     withdrawn: set[str] = field(default_factory=set)
@@ -74,6 +76,7 @@ def fleet_scope(connection: Connection) -> Scope | None:
         {node.name: node.devices for node in nodes},
         joined=joined,
         present=Present(list(statuses.by_node.values()), statuses.logs),
+        racks={node.name: node.rack or node.pool for node in nodes},
         quarantined={node.name for node in nodes if keys.QUARANTINED in node.labels},
         withdrawn={node.name for node in nodes if sum(node.allocatable.values()) < sum(node.capacity.values())},
     )

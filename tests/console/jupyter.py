@@ -11,7 +11,6 @@ from tests.waiting import wait_for
 
 PATIENCE_MS = 180_000
 _SETTINGS = {
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # So that cells out of view are in the page too.
     "notebook-extension/tracker": {"windowingMode": "none"},
 }

@@ -12,7 +12,11 @@ from gpuwb.campaign.planning.plan import PlanData, Step
 from gpuwb.history.store import History
 from gpuwb.model.results.progress import Progress
 from gpuwb.model.results.records import Record
+from gpuwb.model.results.rows import diagnosis_of
 from gpuwb.model.results.verdicts import Verdict, worst
+
+UNFINISHED = "the test has not finished"
+_OUTAGE_S = 180.0
 
 
 class Stage(StrEnum):
@@ -57,6 +61,9 @@ class Execution(ABC):
         # By node, what each of its GPUs last said of itself.
         self.live: dict[str, Sequence[Progress]] = {}
         self.error: Exception | None = None
+        # Why the API server cannot be reached just now, and for how long that is borne.
+        self.outage: str | None = None
+        self.patience_s = _OUTAGE_S
         self._records: dict[str, Record] = {}
         self._cancelled = threading.Event()
         self._over = threading.Event()
@@ -75,7 +82,7 @@ class Execution(ABC):
         return self._over.wait(timeout_s)
 
     def records(self) -> list[Record]:
-        reason = f"the campaign stopped unexpectedly: {self.error}" if self.error else "the test has not finished"
+        reason = f"the campaign stopped unexpectedly: {self.error}" if self.error else UNFINISHED
         return complete_records(self.plan, list(self._records.values()), reason, broke=self.error is not None)
 
     @abstractmethod
@@ -105,17 +112,16 @@ class Execution(ABC):
         verdict = worst(row.verdict for row in rows)
         first = next((row for row in rows if row.verdict is verdict), None)
         where = "" if first is None or first.gpu.index is None or not first.actions else f"GPU {first.gpu.index}: "
-        detail = "" if verdict is Verdict.PASS or first is None else where + first.reason
+        detail = "" if verdict is Verdict.PASS or first is None else where + diagnosis_of(first.reason)
         self._update(step.node, Stage.DONE, detail, verdict)
         return verdict
 
 
 class Replay(Execution):
-    """A finished campaign, read from the history."""
+    """A finished campaign. There is nothing to do: its result is read from the history."""
 
     def _execute(self) -> None:
-        for record in self.history.records(self.plan.all_runs()):
-            self._take(record)
+        pass
 
 
 def complete_records(plan: PlanData, found: Iterable[Record], reason: str, *, broke: bool) -> list[Record]:

@@ -55,7 +55,7 @@ _SETTLE_S = 0.5
 # A runner exits straight after it has reported. A pod that lingers has a sidecar, or a worker that cannot be killed.
 _LINGER_S = 10
 
-_CANCELLED = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
+CANCELLATION = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
 _DEADLINE = TerminationReason(Verdict.INTERRUPTED, "the campaign reached its deadline")
 _TENANT_CAME = TerminationReason(
     Verdict.INTERRUPTED, "a workload started on the node, and this test needs the whole node idle"
@@ -176,8 +176,10 @@ class CampaignController(Execution):
             self._requests.insist(
                 "tell other clients", lambda: annotate_plan(self._cluster, self.plan.campaign, CANCELLED)
             )
-        if error := self._requests.outage(self._cache.problem, is_patient=not self._cancelled.is_set()):
-            raise ClusterError(f"{error}. Resume it with `gpuwb attach {self.plan.campaign}`.")
+        if error := self._requests.outage(self._cache.problem, self.patience_s):
+            verb = "Stop it with `gpuwb cancel" if self._cancelled.is_set() else "Resume it with `gpuwb attach"
+            raise ClusterError(f"{error}. {verb} {self.plan.campaign}`.")
+        self.outage = str(self._requests.problem) if self._requests.problem else None
         if self.plan.on_gpus:
             self._give_way()
 
@@ -204,7 +206,7 @@ class CampaignController(Execution):
     def _halt(self) -> TerminationReason | None:
         """Why everything must stop, if it must."""
         if self._cancelled.is_set() or self._cache.cancelled:
-            return _CANCELLED
+            return CANCELLATION
         deadline = self.plan.limits.deadline
         return _DEADLINE if deadline and datetime.now(UTC) >= deadline else None
 

@@ -13,8 +13,6 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _THREADS = 8
-# After this long with no API server the client gives up. The tests that have started go on without it.
-_OUTAGE_S = 180
 
 
 class RequestQueue:
@@ -23,6 +21,7 @@ class RequestQueue:
         self.in_flight = 0
         self._failure: GpuwbError | None = None
         self._failing_since: float | None = None
+        self.problem: GpuwbError | None = None
 
     def send(self, request: Callable[[], T], then: Callable[[T], object], otherwise: Callable[[], object]) -> None:
         """`otherwise` is called when the server was away, and the request is worth making again."""
@@ -56,16 +55,16 @@ class RequestQueue:
 
         self.send(best_effort, lambda _: None, lambda: self.insist(what, request))
 
-    def outage(self, watch_problem: GpuwbError | None, *, is_patient: bool) -> GpuwbError | None:
+    def outage(self, watch_problem: GpuwbError | None, patience_s: float) -> GpuwbError | None:
         """The error for which to give up, if it has come to that."""
-        problem = watch_problem or self._failure
+        problem = self.problem = watch_problem or self._failure
         if problem is None:
             self._failing_since = None
             return None
         if self._failing_since is None:
             _log.warning("%s; trying again", problem)
             self._failing_since = time.monotonic()
-        is_over = _is_final(problem) or not is_patient or time.monotonic() - self._failing_since > _OUTAGE_S
+        is_over = _is_final(problem) or time.monotonic() - self._failing_since > patience_s
         return problem if is_over else None
 
     def close(self) -> None:

@@ -83,8 +83,15 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Intent.WAIT if self.waits_for else Intent.TEST
 
     @property
+    def gpus(self) -> int | None:
+        """How many it tests."""
+        count, choices = self.inventory.count, [case.device_ids for case in self.cases]
+        chosen = len(self.inventory.targets) or (all(choices) and len(set().union(*choices)))
+        return min(chosen, count or chosen) if chosen else count
+
+    @property
     def gpu_hours(self) -> float:
-        return 0.0 if self.skip else (self.inventory.count or 1) * self.seconds / 3600
+        return 0.0 if self.skip else (self.gpus or 1) * self.seconds / 3600
 
 
 class PlanData(Struct, frozen=True, kw_only=True):
@@ -149,7 +156,7 @@ class PlanData(Struct, frozen=True, kw_only=True):
                 "node": step.node,
                 "action": step.intent.value,
                 "recipe": ",".join(case.recipe for case in step.cases),
-                "gpus": step.inventory.count,
+                "gpus": step.gpus,
                 "model": step.inventory.model,
                 "gpu_hours": round(step.gpu_hours, 4),
                 "last_tested": step.last_tested,

@@ -1,5 +1,6 @@
 """Making a plan, for a cluster or for this machine."""
 
+import contextlib
 import heapq
 import socket
 from collections import Counter
@@ -10,12 +11,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwb.campaign.planning.placement import Allocation, Busy, Queued, assess, skipped
+from gpuwb.campaign.planning.placement import ANOTHER_TEST, Allocation, Busy, Queued, assess, skipped
 from gpuwb.campaign.planning.plan import Limits, PlanData, Step
 from gpuwb.campaign.planning.reach import approach_chosen
 from gpuwb.campaign.planning.retests import retest_cases
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Node
+from gpuwb.cluster.jobs.job import payload_on
+from gpuwb.cluster.jobs.queries import list_leases
 from gpuwb.cluster.jobs.termination import TerminationReason
 from gpuwb.cluster.nodes.inventory import GpuNode, describe
 from gpuwb.cluster.nodes.node_labels import status_of
@@ -27,15 +30,17 @@ from gpuwb.health.status.node import NodeStatus
 from gpuwb.model.gpus.routes import Route
 from gpuwb.model.gpus.selection import Inventory, Target, select_gpus
 from gpuwb.model.nodes.taints import Taint
-from gpuwb.model.recipes.recipe import Recipe, settle_timeout
+from gpuwb.model.recipes.recipe import Recipe, recipe_from_data, settle_timeout
 from gpuwb.model.results.cases import Backend, Case
 from gpuwb.model.results.events import Dialect
 from gpuwb.model.results.packing import MAX_GPUS
+from gpuwb.model.results.rows import diagnosis_of
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.runner.engine.run import preflight
 
 # A guess at scheduling a pod and starting its runner, with the image already on the node.
 _START_UP = timedelta(seconds=5)
+_LONGEST_WAIT_S = 365 * 24 * 3600
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
 PAST_DEADLINE = skipped(
@@ -151,9 +156,8 @@ def plan_nodes(
         )
         step = _with_route(cluster, _with_chosen_gpus(step, gpu_node, status, tenants), gpu_node, request.route)
         if status and status.open_failures and not request.retest:
-            recipes.warn(
-                [f"node {name} has an open failure. {status.row()['reason']}. `gpuwb triage {name}` says what to do"]
-            )
+            diagnosis = diagnosis_of(status.row()["reason"])
+            recipes.warn([f"node {name} has an open failure. {diagnosis}. `gpuwb triage {name}` says what to do"])
         if on_gpus and gpu_node and (too_many := _too_many(gpu_node)):
             steps.append(replace(step, inventory=Inventory(), skip=too_many))
         else:
@@ -167,7 +171,25 @@ def plan_nodes(
     elif all(step.skip and step.skip.verdict is Verdict.ERROR for step in steps) and steps[0].skip:
         raise UsageError(f"node {steps[0].node}: {steps[0].skip.reason}")
     steps.sort(key=lambda step: (step.last_tested or _NEVER, step.node))
-    return replace(plan, steps=_scheduled(steps, request.limits, datetime.now(UTC)), warnings=tuple(recipes.warnings))
+    waits = _waits(cluster, steps, request.limits)
+    scheduled = _scheduled(steps, request.limits, datetime.now(UTC), waits)
+    return replace(plan, steps=scheduled, warnings=tuple(recipes.warnings))
+
+
+def _waits(cluster: Cluster, steps: Sequence[Step], limits: Limits) -> dict[str, float]:
+    """By node, the seconds before its test can start: what is left of another test, or all of --wait for a tenant."""
+    queued = {step.node for step in steps if step.waits_for == ANOTHER_TEST.termination.reason}
+    waits = {step.node: limits.wait_s for step in steps if step.waits_for and step.node not in queued}
+    for lease in list_leases(cluster) if queued else ():
+        if lease.metadata.name in queued and (payload := payload_on(lease)):
+            began = lease.metadata.creation_timestamp or cluster.api.now()
+            with contextlib.suppress(UsageError):
+                length = sum(
+                    recipe_from_data(spec.recipe).least_seconds(spec.device) * spec.case.iterations
+                    for spec in payload.specs
+                )
+                waits[lease.metadata.name] = max(0, length - (cluster.api.now() - began).total_seconds())
+    return waits
 
 
 def inventory_of(node: GpuNode | None, expect_gpus: int | None, status: NodeStatus | None) -> Inventory:
@@ -256,7 +278,9 @@ def _with_ids_checked(step: Step, warn: Callable[[Iterable[str]], None]) -> Step
     return step
 
 
-def _scheduled(steps: Iterable[Step], limits: Limits, now: datetime) -> tuple[Step, ...]:
+def _scheduled(
+    steps: Iterable[Step], limits: Limits, now: datetime, waits: Mapping[str, float] = {}
+) -> tuple[Step, ...]:
     """With each node's expected end, less those that the budget or the deadline leaves out. Skipped nodes go last."""
     running: list[datetime] = []
     running_in: dict[str | None, list[datetime]] = {}
@@ -277,7 +301,11 @@ def _scheduled(steps: Iterable[Step], limits: Limits, now: datetime) -> tuple[St
                 heapq.heappop(ends)
             for ends, _ in lanes:
                 heapq.heappush(ends, end)
-            planned.append(replace(step, ends=end))
+            # The wait may be shorter, so it skips no node.
+            waited = now + _START_UP + timedelta(seconds=min(waits.get(step.node, 0), _LONGEST_WAIT_S) + step.seconds)
+            planned.append(
+                replace(step, ends=min(max(end, waited), limits.deadline or datetime.max.replace(tzinfo=UTC)))
+            )
     return tuple(sorted(planned, key=lambda step: step.skip is not None))
 
 

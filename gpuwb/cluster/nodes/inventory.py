@@ -13,6 +13,7 @@ from gpuwb.model.gpus.selection import MOST_DEVICES
 from gpuwb.model.recipes.limits import model_from_label
 
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)|amd\.com/(gpu|[sdtqc]px_nps\d+)")
+_RACK_LABELS = ("rack", "topology.kubernetes.io/rack", "cloud.google.com/gce-topology-subblock")
 _POOL_LABELS = (
     "cloud.google.com/gke-nodepool",
     "eks.amazonaws.com/nodegroup",
@@ -137,6 +138,13 @@ class GpuNode(Struct, frozen=True, kw_only=True):
     @property
     def pool(self) -> str | None:
         return _first(self.labels, _POOL_LABELS)
+
+    @property
+    def rack(self) -> str | None:
+        """Kubernetes has no label for it, so sites and clouds have their own."""
+        return _first(self.labels, _RACK_LABELS) or next(
+            (self.labels[key] for key in self.labels if key.endswith("/rack")), None
+        )
 
     @property
     def driver(self) -> str | None:

@@ -18,13 +18,14 @@ _log = logging.getLogger(__name__)
 NODE_COLUMNS = (
     *("node", "vendor", "model", "gpus", "capacity", "allocatable", "in_use", "sharing", "pool", "ready", "cordoned"),
     *("taints", "testing", "verdict", "driver", "used_by", "note", "status", "reason", "next_step"),
-    *("quarantined_by", "quarantined_at", "quarantine_reason"),
+    *("quarantined_by", "quarantined_at", "quarantine_reason", "rack"),
 )
 POD_COLUMNS = ("namespace", "pod", "node", "phase", "gpus", "created")
 KUBERNETES_EVENT_COLUMNS = ("time", "namespace", "type", "reason", "object", "source", "node", "count", "message")
 
 # Up to this many named nodes are fetched one by one; beyond, one listing is cheaper.
 _FEW = 20
+_FIRST_PAGE = 100
 _EVENT_DECODER = msgspec.json.Decoder(Event)
 
 
@@ -103,6 +104,12 @@ def gpu_nodes(api: Api, selector: str | None = None) -> Iterator[GpuNode]:
     return filter(None, map(describe, each_node(api, selector)))
 
 
+def first_gpu_nodes(api: Api, selector: str | None, most: int) -> list[GpuNode] | None:
+    """With one small request. None if there are no others, and so no point in showing these first."""
+    page = next(api.pages(NODES.path(), Node, {"labelSelector": selector, "limit": _FIRST_PAGE}))[0]
+    return list(filter(None, map(describe, page)))[:most] if len(page) == _FIRST_PAGE else None
+
+
 def find_tenants(api: Api, node: str | None = None) -> Tenants:
     pages = api.pages(PODS.path(), Pod, {"fieldSelector": f"{UNFINISHED},spec.nodeName={node}" if node else UNFINISHED})
     return Tenants(pod for page, _ in pages for pod in page)
@@ -127,6 +134,7 @@ def node_row(node: GpuNode, tenants: Tenants | None) -> Row:
         "in_use": tenants.in_use(node.name, with_tests=True).total() if tenants else None,
         "sharing": node.sharing,
         "pool": node.pool,
+        "rack": node.rack,
         "ready": node.ready,
         "cordoned": spec.unschedulable,
         "taints": [str(taint) for taint in spec.taints],

@@ -107,5 +107,8 @@ def _reasons(gpu: GpuFacts, node: NodeFacts) -> list[HealthFinding]:
 def _from_test(finding: OpenFinding, state: State, node: NodeFacts, lead: str = "") -> HealthFinding:
     where = " on a simulated GPU" if finding.simulated else ""
     where += f" in {finding.node}" if finding.node not in ("", node.name) else ""
-    text = f"{lead}{outcome_text(finding.recipe, finding.verdict)}{where}: {finding.reason}"
+    diagnosis, _, details = finding.reason.partition(". ")
+    text = f"{lead}{diagnosis} ({outcome_text(finding.recipe, finding.verdict)}{where})" + f". {details}" * bool(
+        details
+    )
     return HealthFinding(source=TEST, state=state, text=text, time=finding.time, key=finding.run)

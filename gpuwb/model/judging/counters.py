@@ -1,7 +1,7 @@
 """Judges the driver's counters and flags. Of most counters only the growth during the action counts."""
 
 from gpuwb.model.gpus.xids import READ_LINE, RECOVERY_XID, RESET, recovery_request, rule_for
-from gpuwb.model.judging.measurements import RESET_OR_REBOOT, Measurements
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, Measurements, Topic
 from gpuwb.model.results.records import Cause, Counters
 from gpuwb.model.results.verdicts import Verdict
 
@@ -26,7 +26,7 @@ def judge_counters(measured: Measurements, seconds: float | None) -> None:
         step = (
             "Look for XID 79 in the kernel log. Power-cycle the node; if it happens again, reseat or replace the card."
         )
-        measured.find(Verdict.FAIL, f"the GPU is lost: {lost}", step, Cause.LOST)
+        measured.find(Verdict.FAIL, f"the GPU is lost: {lost}", step, Cause.LOST, Topic.LOST)
         return
     uncorrectable = _growth(before, after, "uncorrectable_errors")
     why_unread = _why_unread(before, after, "uncorrectable_errors")
@@ -46,11 +46,12 @@ def judge_counters(measured: Measurements, seconds: float | None) -> None:
         )
     if uncorrectable:
         sentence = f"uncorrectable memory errors grew by {uncorrectable} under load"
-        measured.find(Verdict.FAIL, sentence, RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR)
+        measured.find(Verdict.FAIL, sentence, RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR, Topic.UNCORRECTABLE)
     elif earlier := before.uncorrectable_errors or after.uncorrectable_errors:
         # A reset clears the counter and retires the bad memory, so a pass after it closes this failure.
         sentence = f"{earlier} uncorrectable ECC error{'s' * (earlier > 1)} from before the test, and no reset since"
-        measured.find(Verdict.FAIL, sentence, _RESET_AMD if measured.gpu.vendor == "amd" else RESET)
+        step = _RESET_AMD if measured.gpu.vendor == "amd" else RESET
+        measured.find(Verdict.FAIL, sentence, step, topic=Topic.UNCORRECTABLE)
     for counter, (what, step) in _WATCHED.items():
         if (growth := _growth(before, after, counter)) is not None:
             measured.hold(f"new_{counter}", growth, what, step)
@@ -90,7 +91,9 @@ def _judge_xid(measured: Measurements, xid: int, after: Counters) -> None:
     else:
         # After a contained error, health's own step is only for the application that met it.
         next_step = rule.next_step if rule.test_failure is Cause.OTHER else RESET_OR_REBOOT
-        measured.find(Verdict.FAIL, f"XID {xid}: {rule.meaning}", next_step, rule.test_failure)
+        measured.find(
+            Verdict.FAIL, f"the driver reported a fault, XID {xid}: {rule.meaning}", next_step, rule.test_failure
+        )
 
 
 def _growth(before: Counters, after: Counters, counter: str) -> int | None:

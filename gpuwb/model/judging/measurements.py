@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 from gpuwb.model.recipes.actions import Action
@@ -18,6 +19,23 @@ class Diagnosis(NamedTuple):
     sentence: str
     next_step: str = ""
     cause: Cause | None = None
+    topic: str = ""
+
+
+class Topic(StrEnum):
+    """What a finding is about, where it is not that a measurement broke its limit."""
+
+    MEMORY = "wrong_words"
+    HOST_COPIES = "wrong_host_copies"
+    PEER_COPIES = "wrong_peer_copies"
+    # Followed by the number type.
+    PRODUCTS = "wrong_products "
+    UNITS = "wrong_units"
+    UNCORRECTABLE = "uncorrectable_errors"
+    LOST = "lost"
+    FAULTED = "faulted"
+    HANG = "hang"
+    NOT_RUN = "not_run"
 
 
 class Measurements:
@@ -35,10 +53,12 @@ class Measurements:
     def bounds(self, name: str) -> Bounds | None:
         return bounds_for(name, self.gpu, self._site_limits)
 
-    def find(self, verdict: Verdict, sentence: str, next_step: str = "", cause: Cause | None = None) -> None:
+    def find(
+        self, verdict: Verdict, sentence: str, next_step: str = "", cause: Cause | None = None, topic: str = ""
+    ) -> None:
         if verdict is Verdict.FAIL:
             cause = cause or Cause.OTHER
-        self.findings.append(Diagnosis(verdict, sentence, next_step, cause if verdict is Verdict.FAIL else None))
+        self.findings.append(Diagnosis(verdict, sentence, next_step, cause if verdict is Verdict.FAIL else None, topic))
 
     def show(self, name: str, value: float | None, unit: str = "", note: str = "") -> None:
         self.measurements.append(Measurement(name=name, value=rounded(value), unit=UNITS.get(name, unit), note=note))
@@ -63,7 +83,8 @@ class Measurements:
         verdict, broken = self.measure(bounds, name, value)
         if broken is not None:
             side, unit = "below" if value < broken else "above", UNITS[name]
-            self.find(verdict, f"{what} {amount(value, unit)}, {side} the limit of {amount(broken, unit)}", next_step)
+            sentence = f"{what} {amount(value, unit)}, {side} the limit of {amount(broken, unit)}"
+            self.find(verdict, sentence, next_step, topic=name)
 
     def measure(self, bounds: Bounds, name: str, value: float) -> tuple[Verdict, float | None]:
         """Shows a measurement beside its limit. Gives its verdict and the bound that it broke, and finds nothing."""

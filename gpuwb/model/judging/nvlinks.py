@@ -34,12 +34,14 @@ def judge_nvlinks(measured: Measurements, same_model: Sequence[Measurements]) ->
         if least is not None:
             count = f"{up} of {least:g} {name}s are up" if up < least else f"{up} {name}s are up"
             ends = " The fault may be at either end of a link." * _may_lack_a_switch(measured)
-            measured.find(verdict, f"{which}: {count}" if up and down else count, step_for_links(measured) + ends)
+            sentence = f"{which}: {count}" if up and down else count
+            measured.find(verdict, sentence, step_for_links(measured) + ends, topic="nvlinks_up")
     elif up:
         measured.show("nvlinks_up", up)
         most = max((other.nvlinks_up or 0 for other in map(worst_state, same_model) if other), default=0)
         if up < most and not is_on_baseboard(measured):
-            measured.find(Verdict.WARN, f"{which}: {up} are up, and a same-model GPU has {most}", CHECK_BRIDGE)
+            sentence = f"{which}: {up} are up, and a same-model GPU has {most}"
+            measured.find(Verdict.WARN, sentence, CHECK_BRIDGE, topic="nvlinks_up")
 
 
 def lacks_links(measured: Measurements, everyone: Sequence[Measurements]) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median_high
 
-from gpuwb.model.judging.measurements import RESET_OR_REBOOT, RETRY, Measurements, breach, name_of
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, RETRY, Measurements, Topic, breach, name_of
 from gpuwb.model.judging.nvlinks import CHECK_BRIDGE, is_on_baseboard, lacks_links, step_for_links, worst_state
 from gpuwb.model.recipes.limits import Bounds, SiteLimit, figures_of
 from gpuwb.model.results.records import Cause, PeerCopy
@@ -49,11 +49,16 @@ def _judge_data(measured: Measurements, matrix: Sequence[tuple[_Pair, PeerCopy]]
     found = f"{wrong} wrong words in copies with {_partners(measured, own)}"
     if all_bad:
         step = "Run `mem` on each GPU, and check the machine's IOMMU and PCIe ACS settings."
-        measured.find(verdict, f"{found}; every pair is bad, so no one GPU can be blamed", step)
+        measured.find(
+            verdict, f"{found}; every pair is bad, so no one GPU can be blamed", step, topic=Topic.PEER_COPIES
+        )
     elif len(own) > 1 and not undecided:
-        measured.find(verdict, f"{found}; it is the GPU that the bad pairs share", RESET_OR_REBOOT, Cause.WRONG_ANSWER)
+        sentence = f"{found}; it is the GPU that the bad pairs share"
+        measured.find(verdict, sentence, RESET_OR_REBOOT, Cause.WRONG_ANSWER, Topic.PEER_COPIES)
     else:
-        measured.find(verdict, f"{found}; either end or the link between them is at fault", _LINKS)
+        measured.find(
+            verdict, f"{found}; either end or the link between them is at fault", _LINKS, topic=Topic.PEER_COPIES
+        )
 
 
 def _judge_routes(measured: Measurements, matrix: Sequence[tuple[_Pair, PeerCopy]]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median_high
 
-from gpuwb.model.judging.measurements import RETRY, Measurements, rounded
+from gpuwb.model.judging.measurements import RETRY, Measurements, Topic, rounded
 from gpuwb.model.recipes.actions import DEFAULT_MEMORY_SHARE, Measures
 from gpuwb.model.recipes.limits import Bounds, SiteLimit, default_power_limit_w, is_power_capped, is_slice
 from gpuwb.model.results.records import Limit, Link, Measurement
@@ -130,7 +130,7 @@ def _judge_power_limit(measured: Measurements) -> None:
         measured.hold("power_limit", watts, "its power cap is", step)
     elif watts and bounds and is_power_capped(measured.gpu):
         verdict, _ = measured.measure(bounds, "power_limit", watts)
-        measured.find(verdict, f"it runs under {_power_cap(measured)}", _RAISE_CAP)
+        measured.find(verdict, f"it runs under {_power_cap(measured)}", _RAISE_CAP, topic="power_limit")
 
 
 def _judge_trend(measured: Measurements) -> None:
@@ -237,4 +237,4 @@ def _judge_power(measured: Measurements) -> None:
 
 def _missing(measured: Measurements, name: str, why: str) -> None:
     measured.show(name, None, note=why)
-    measured.find(Verdict.ERROR, why, RETRY)
+    measured.find(Verdict.ERROR, why, RETRY, topic=Topic.NOT_RUN)

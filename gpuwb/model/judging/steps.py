@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuwb.model.judging.counters import judge_counters
-from gpuwb.model.judging.measurements import RESET_OR_REBOOT, RETRY, Diagnosis, Measurements, name_of
+from gpuwb.model.judging.diagnoses import reason_for
+from gpuwb.model.judging.measurements import RESET_OR_REBOOT, RETRY, Diagnosis, Measurements, Topic, name_of
 from gpuwb.model.judging.nvlinks import judge_nvlinks
 from gpuwb.model.judging.peers import judge_peers
 from gpuwb.model.judging.readings import judge_readings, judge_unread
@@ -21,18 +22,21 @@ _NO_EVIDENCE = Evidence(stop_reason=StopReason.SET_UP, detail="it reported no me
 _OUR_ERROR = "Suspect gpuwb, the driver or a library rather than the GPUs. Try another driver or image, and report it."
 _PROBLEMS = {
     StopReason.UNSUPPORTED: Diagnosis(Verdict.NOT_APPLICABLE, "{}"),
-    StopReason.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY),
-    StopReason.DEVICE_FAULT: Diagnosis(Verdict.FAIL, "the GPU faulted: {}", RESET_OR_REBOOT, Cause.OTHER),
+    StopReason.SET_UP: Diagnosis(Verdict.ERROR, "could not run: {}", RETRY, topic=Topic.NOT_RUN),
+    StopReason.DEVICE_FAULT: Diagnosis(
+        Verdict.FAIL, "the GPU faulted: {}", RESET_OR_REBOOT, Cause.OTHER, Topic.FAULTED
+    ),
     StopReason.UNCORRECTABLE_ERROR: Diagnosis(
-        Verdict.FAIL, "the GPU reported {}", RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR
+        Verdict.FAIL, "the GPU reported {}", RESET_OR_REBOOT, Cause.UNCORRECTABLE_ERROR, Topic.UNCORRECTABLE
     ),
     StopReason.CRASH: Diagnosis(
         Verdict.ERROR,
         "the test process {}, and the GPU reported no error",
         "Look for an out-of-memory kill or an XID in the kernel log, and test again.",
+        topic=Topic.NOT_RUN,
     ),
     StopReason.HANG: Diagnosis(
-        Verdict.TIMEOUT, "did not finish: {}", "Look for an XID in the kernel log. Reset the GPU and test again."
+        Verdict.TIMEOUT, "did not finish: {}", f"Look for an XID in the kernel log. {RESET_OR_REBOOT}", topic=Topic.HANG
     ),
     StopReason.INTERRUPTED: Diagnosis(
         Verdict.INTERRUPTED, "the run was stopped before this action finished", "Test again."
@@ -66,7 +70,7 @@ def judge_step(
         elif evidence.stop_reason:
             _judge_stop_reason(measured, evidence.stop_reason, same_model)
         else:
-            measured.find(Verdict.ERROR, "no round finished", RETRY)
+            measured.find(Verdict.ERROR, "no round finished", RETRY, topic=Topic.NOT_RUN)
         measured.measurements += counters
         if is_complete:
             judge_unread(measured)
@@ -75,7 +79,7 @@ def judge_step(
 
 
 def conclude(gpu: Gpu, results: Sequence[ActionResult]) -> GpuResult:
-    """A GPU's row: the worst of its actions, in the words of the first that was that bad."""
+    """A GPU's row: the worst of its actions, with a diagnosis of the whole run."""
     verdict, actions = worst(result.verdict for result in results), tuple(results)
     if verdict is Verdict.PASS:
         return GpuResult(gpu=gpu, verdict=verdict, actions=actions)
@@ -85,8 +89,9 @@ def conclude(gpu: Gpu, results: Sequence[ActionResult]) -> GpuResult:
         return GpuResult(gpu=gpu, verdict=verdict, reason=reason, next_step="Use another recipe.", actions=actions)
     # A cause that stays open until an administrator's release must not hide behind one that a later pass clears.
     first = min(deciding, key=lambda result: _weight(result.cause))
+    reason = reason_for(gpu, first, deciding, results)
     return GpuResult(
-        gpu=gpu, verdict=verdict, reason=first.reason, next_step=first.next_step, cause=first.cause, actions=actions
+        gpu=gpu, verdict=verdict, reason=reason, next_step=first.next_step, cause=first.cause, actions=actions
     )
 
 
@@ -135,7 +140,7 @@ def judge_again(record: Record, recipe: Recipe | None = None) -> Record:
 
 
 def _judge_stop_reason(measured: Measurements, stop_reason: StopReason, same_model: Sequence[Measurements]) -> None:
-    verdict, sentence, next_step, cause = _PROBLEMS[stop_reason]
+    verdict, sentence, next_step, cause, topic = _PROBLEMS[stop_reason]
     detail = measured.evidence.detail
     if stop_reason is StopReason.UNSUPPORTED:
         # A warning counts as success, which a GPU must not get for an action that it did not run.
@@ -151,7 +156,7 @@ def _judge_stop_reason(measured: Measurements, stop_reason: StopReason, same_mod
         # Only this GPU's own counters can show that the fault was at its end.
         measured.find(Verdict.ERROR, f"this GPU or one of its peers faulted: {detail}", "Run `mem` on each of them.")
     else:
-        measured.find(verdict, sentence.format(detail), next_step, cause)
+        measured.find(verdict, sentence.format(detail), next_step, cause, topic)
 
 
 def _lacks_its_power_limit(gpu: Gpu) -> bool:
@@ -178,13 +183,20 @@ def _judge_answers(measured: Measurements, same_model: Sequence[Measurements], v
         return
     found = ": ".join([f"{evidence.wrong} wrong {noun}{'s' * (evidence.wrong > 1)}", *evidence.wrong_places[:1]])
     if verdict is Verdict.FAIL:
-        measured.find(verdict, found, RESET_OR_REBOOT, Cause.WRONG_ANSWER)
+        measured.find(verdict, found, RESET_OR_REBOOT, Cause.WRONG_ANSWER, _topic(measured.action, noun))
     else:
         measured.find(
             verdict,
             f"all {len(same_model) + 1} same-model GPUs gave the identical {found}" if is_on_all else found,
             _OUR_ERROR,
+            topic=_topic(measured.action, noun),
         )
+
+
+def _topic(action: Action, noun: str = "") -> str:
+    if noun == "word":
+        return Topic.HOST_COPIES if action.measures(Measures.PCIE_LINK) else Topic.MEMORY
+    return Topic.UNITS if action.measures(Measures.UNIT_RESULTS) else Topic.PRODUCTS + action.product_precision
 
 
 def _what_is_checked(measured: Measurements) -> str:
@@ -205,7 +217,7 @@ def _judge_digest(measured: Measurements, same_model: Sequence[Measurements], vo
     if not own.digest and any(other.evidence.digest for other in same_model):
         measured.find(Verdict.ERROR, f"its {results} left no digest to compare with same-model GPUs'", RETRY)
     elif finding := finding_of(own.votes or votes, results):
-        measured.find(*finding)
+        measured.find(*finding._replace(topic=_topic(measured.action)))
 
 
 def _with_votes(action: Action, result: ActionResult) -> ActionResult:
@@ -215,7 +227,8 @@ def _with_votes(action: Action, result: ActionResult) -> ActionResult:
     if not finding or finding.verdict.rank >= result.verdict.rank:
         return result
     reason = f"{result.action}: {finding.sentence}"
-    return replace(result, verdict=finding.verdict, reason=reason, next_step=finding.next_step, cause=finding.cause)
+    verdict, _, next_step, cause, _ = finding
+    return replace(result, verdict=verdict, reason=reason, next_step=next_step, cause=cause, topic=_topic(action))
 
 
 def _with_verdict(result: ActionResult, measured: Measurements) -> ActionResult:
@@ -228,6 +241,7 @@ def _with_verdict(result: ActionResult, measured: Measurements) -> ActionResult:
         reason=f"{result.action}: {'; '.join(sentences[:3])}" if findings else "",
         next_step=first.next_step,
         cause=first.cause,
+        topic=str(first.topic),
         measurements=tuple(measured.measurements),
     )
 

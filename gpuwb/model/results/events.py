@@ -163,7 +163,8 @@ def event_rows(event: TestEvent) -> Iterator[dict[str, Any]]:
         "reason": event.reason,
         "trigger": labels.get("trigger"),
         "recipe": labels.get("recipe") or None,
-        "source": event.source,
+        # In AMD's dialect our own Events bear its runner's name, and only this label tells them apart.
+        "source": Dialect.GPUWB.component if "gpuwb/run" in event.labels else event.source,
         "run": labels.get("run"),
         "simulated": labels.get("device") == "sim",
     }

@@ -189,7 +189,7 @@ def _verdict_and_digests(action: _Action) -> _Action:
 
 
 def _verdict_only(action: _Action) -> _Action:
-    return {key: action[key] for key in ("action", "iteration", "verdict", "cause", _THROUGH) if key in action}
+    return {key: action[key] for key in ("action", "iteration", "verdict", "cause", "topic", _THROUGH) if key in action}
 
 
 def _without_repeats(actions: list[_Action]) -> list[_Action]:

@@ -191,6 +191,8 @@ class ActionResult(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     reason: str = ""
     next_step: str = ""
     cause: Cause | None = None
+    # What its reason is first about: a measurement's name, or a Topic. Empty where the reason is plain by itself.
+    topic: str = ""
     seconds: float | None = None
     measurements: tuple[Measurement, ...] = ()
     telemetry: tuple[Sample, ...] = ()

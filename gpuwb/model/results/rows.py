@@ -100,3 +100,8 @@ def _csv_cell(value: Any) -> str:
         return cell_text(value)
     # The writer would leave a lone carriage return unquoted, and a spreadsheet would start a new row at it.
     return inert(cell_text(value)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def diagnosis_of(reason: str) -> str:
+    """A reason opens with it, and the figures follow."""
+    return reason.partition(". ")[0]

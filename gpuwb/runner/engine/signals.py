@@ -3,15 +3,16 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 
 @contextlib.contextmanager
-def on_stop_signals(action: Callable[[], object]) -> Iterator[None]:
-    """Within the block, SIGINT and SIGTERM call `action` and nothing more. Only the main thread gets signals."""
+def on_stop_signals(
+    action: Callable[[], object], numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)
+) -> Iterator[None]:
+    """Within the block, these signals call `action` and nothing more. Only the main thread gets signals."""
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    before = {number: signal.signal(number, lambda *_: action()) for number in numbers}
+    before = {number: signal.signal(number, lambda *_: action()) for number in numbers if is_main}
     try:
         yield
     finally:

@@ -18,7 +18,8 @@ SYMBOLS = dict(
     zip(Verdict, ("x", "hourglass", "square", "triangle-left", "circle-open", "diamond", "circle"), strict=False)
 )
 LEGEND = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"}
-GRID_COLOUR = "#eaecf0"
+# These suit a light page and a dark notebook alike.
+GRID_COLOUR, _CLEAR, _INK = "rgba(128,138,157,0.2)", "rgba(0,0,0,0)", "#737d90"
 
 _CHARACTER_PX = 7
 _NODE_CHARACTERS = 15
@@ -44,7 +45,9 @@ def chart(traces: Sequence[Trace], height: int, *, least_width: float = 0, half:
         # By default plotly keeps 64 px for the plot, and cuts off the labels of a low one.
         "minreducedheight": 10,
         "margin": {"l": 0, "r": 8, "t": 6, "b": 6},
-        "font": {"family": FONT, "size": 12, "color": "#344054"},
+        "font": {"family": FONT, "size": 12, "color": _INK},
+        "paper_bgcolor": _CLEAR,
+        "plot_bgcolor": _CLEAR,
         "showlegend": "legend" in layout,
         "hovermode": "closest",
         "hoverlabel": {"align": "left"},
@@ -141,7 +144,7 @@ def strips(
         }
         for verdict, points in sorted(marks.items(), key=lambda item: -item[0].rank)
     ]
-    dashed = {"color": "#475467", "dash": "dash", "width": 1.5}
+    dashed = {"color": _INK, "dash": "dash", "width": 1.5}
     return chart(
         traces,
         44 + 26 * len(series),

@@ -3,7 +3,7 @@
 import contextlib
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,10 +14,13 @@ from gpuwb.files.writing import replace_file
 from gpuwb.views.html.rendering import minute, render
 from gpuwb.views.html.style import WORDS, look_of
 
-BANNER = re.compile(r'<div class="banner" data-title="([^"]*)"(?: data-verdict="(\w*)" data-summary="([^"]*)")?')
+BANNER = re.compile(r'<div class="banner"((?: data-\w+="[^"]*")+)')
+HEAD_BYTES = 8192
+_ATTRIBUTE = re.compile(r'data-(\w+)="([^"]*)"')
 _SIMULATED = '<p class="notice" data-simulated'
-_HEAD = re.compile(r'"generator" content="gpuwb">\n<title>(.*)</title>\n.*content="(.*)">\n.*content="(\w*)">')
-_INDEX, _INDEXED_FOLDER = "index.html", "reports"
+_OURS = re.compile(r'"generator" content="gpuwb">\n<title>(.*)</title>')
+_META = re.compile(r'<meta name="(?:gpuwb-)?(\w+)" content="([^"]*)">')
+INDEX, _INDEXED_FOLDER = "index.html", "reports"
 
 
 def write_page(path: Path, title: str, parts: Sequence[str]) -> Path:
@@ -28,7 +31,7 @@ def write_page(path: Path, title: str, parts: Sequence[str]) -> Path:
         replace_file(path, page)
     except OSError as error:
         raise GpuwbError(f"cannot write the report {path}: {error.strerror}") from error
-    if path.absolute().parent.name == _INDEXED_FOLDER and path.name != _INDEX:
+    if path.absolute().parent.name == _INDEXED_FOLDER and path.name != INDEX:
         # The report is written, which is what was asked for.
         with contextlib.suppress(OSError):
             _write_index(path.parent)
@@ -37,34 +40,41 @@ def write_page(path: Path, title: str, parts: Sequence[str]) -> Path:
 
 def page_text(title: str, parts: Sequence[str]) -> str:
     banner = next(filter(None, map(BANNER.search, parts)), None)
-    title, verdict, summary = map(html.unescape, banner.groups("")) if banner else (title, "", "")
+    said = {name: html.unescape(value) for name, value in _ATTRIBUTE.findall(banner[1] if banner else "")}
     simulated = any(_SIMULATED in part for part in parts)
     return render(
         "page.html",
-        title=title,
-        summary=" ".join(["Simulated."] * simulated + summary.split())[:500],
-        verdict=verdict,
+        title=said.get("title", title),
+        summary=" ".join(["Simulated."] * simulated + said.get("summary", "").split())[:500],
+        verdict=said.get("verdict", ""),
+        about={name: said.get(name, "")[:400] for name in ("recipes", "nodes", "time")},
         simulated=simulated,
         parts=parts,
-        looks={word: look_of(word)[:2] for word in WORDS},
+        looks={word: (*look_of(word)[:2], verdict.rank) for word, verdict in WORDS.items()},
         plotly=get_plotlyjs() if any("Plotly.newPlot(" in part for part in parts) else "",
     )
 
 
-def _write_index(folder: Path) -> None:
-    index = folder / _INDEX
-    if index.exists() and _head(index) is None:
-        # It is someone else's.
-        return
+def index_text(heads: Mapping[str, tuple[bytes, datetime]]) -> str | None:
+    """Takes each page's first bytes and when it was written, by its name. None if the index is someone else's."""
     pages = []
-    for path in sorted(folder.glob("*.html"), key=lambda path: path.stat().st_mtime, reverse=True):
-        if path != index and (head := _head(path)):
-            written = minute(datetime.fromtimestamp(path.stat().st_mtime, UTC))
-            named = dict(zip(("title", "summary", "verdict"), map(html.unescape, head.groups()), strict=True))
-            pages.append(named | {"file": path.name, "written": written})
-    replace_file(index, page_text("gpuwb reports", [render("index.html", pages=pages)]))
+    for name, (head, written) in sorted(heads.items(), key=lambda item: item[1][1], reverse=True):
+        text = head.decode(errors="replace")
+        ours = _OURS.search(text)
+        if name == INDEX and not ours:
+            return None
+        if ours and name != INDEX:
+            said = {key: html.unescape(value) for key, value in _META.findall(text)}
+            named = {"title": html.unescape(ours[1]), "file": name, "time": said.get("time") or minute(written)}
+            pages.append(dict.fromkeys(("description", "verdict", "recipes", "nodes"), "") | said | named)
+    return page_text("gpuwb reports", [render("index.html", pages=pages)])
 
 
-def _head(path: Path) -> re.Match[str] | None:
-    with path.open(encoding="utf-8", errors="replace") as page:
-        return _HEAD.search(page.read(4096))
+def _write_index(folder: Path) -> None:
+    if text := index_text({path.name: _head(path) for path in folder.glob("*.html")}):
+        replace_file(folder / INDEX, text)
+
+
+def _head(path: Path) -> tuple[bytes, datetime]:
+    with path.open("rb") as page:
+        return page.read(HEAD_BYTES), datetime.fromtimestamp(path.stat().st_mtime, UTC)

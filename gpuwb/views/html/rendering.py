@@ -65,7 +65,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": number, "moment": moment, "counted": count, "bounds": _bounds}
-    environment.filters["measurement"] = _measurement
+    environment.filters |= {"measurement": _measurement, "with_code": with_code}
     environment.globals |= {"LOOKS": LOOKS, "FONT": FONT, "look_of": look_of}
     return environment
 

@@ -1,19 +1,32 @@
 """The blocks of text that every report shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.blocks import Html, Panel
-from gpuwb.views.html.rendering import render
+from gpuwb.views.html.rendering import minute, render, some_of
 
 
 class Tile(NamedTuple):
     figure: str
     label: str
     verdict: Verdict | None = None
+
+
+class About(NamedTuple):
+    """What an index of reports says of a page."""
+
+    recipes: str = ""
+    nodes: str = ""
+    time: str = ""
+
+
+def about(recipes: Iterable[str], nodes: Iterable[str], time: datetime | None = None) -> About:
+    return About(some_of(recipes, 5), some_of(nodes, 5), minute(time or datetime.now(UTC)))
 
 
 class Dashboard(NamedTuple):
@@ -52,9 +65,11 @@ def summary(
     facts: Sequence[str | None] = (),
     notices: Sequence[str] = (),
     tiles: Sequence[Tile] = (),
+    covers: About | None = None,
 ) -> Summary:
     """The top of a page: its verdict in a word, then in a sentence."""
-    said = {"subject": subject, "word": word, "verdict": verdict, "sentence": sentence}
+    said: dict[str, object] = {"subject": subject, "word": word, "verdict": verdict, "sentence": sentence}
+    said |= {"about": covers or about((), ())}
     return Summary(render("summary.html", **said, device=device, facts=facts, notices=notices, tiles=tiles), notices)
 
 

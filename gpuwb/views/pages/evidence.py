@@ -7,11 +7,11 @@ from gpuwb.analysis.life import Life
 from gpuwb.model.recipes.actions import copies_between_gpus
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import Record
-from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, measurement_rows
+from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, diagnosis_of, measurement_rows
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.blocks import Block, Html
 from gpuwb.views.html.page import page_text
-from gpuwb.views.html.rendering import count, render
+from gpuwb.views.html.rendering import count, minute, render
 from gpuwb.views.html.tables import Table
 from gpuwb.views.html.text import caption, heading, summary
 from gpuwb.views.pages import life as parts
@@ -22,13 +22,16 @@ def evidence_page(life: Life, record: Record | None, sibling: Record | None, fil
     gpu, failures = life.latest.gpu, sum(reading.verdict.is_failure for reading in life.readings)
     verdict = Verdict.FAIL if failures else record.verdict if record else Verdict.SKIPPED
     word = count(failures, "failed run") if failures else "no failed run"
-    sentence = f"{record.gpus[0].reason}." if record and record.gpus[0].reason else "No test found a fault in it."
+    reason = diagnosis_of(record.gpus[0].reason) if record else ""
+    sentence = f"{reason}, on {minute(record.finished)} UTC." if record and reason else "No test found a fault in it."
     story = life.story()
     blocks: list[Block] = [
         summary(
             "Evidence on one GPU", word, verdict, sentence, device=life.latest.device, facts=[parts.life_sentence(life)]
         ),
         parts.identity(gpu),
+        heading("Failed runs"),
+        parts.failure_table(life),
         heading("Beside a healthy GPU of the same model"),
         *_beside(record, sibling),
         heading("Error counters"),
@@ -49,7 +52,7 @@ def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
     rows = [row | {"sibling": theirs.get((row["action"], row["measurement"]))} for row in measurement_rows(record)]
     rows.sort(key=lambda row: Verdict(row["verdict"] or Verdict.NOT_APPLICABLE).rank)
     shown = {"verdict": "Verdict", "action": "Action", "measurement": "Measurement", "value": "This GPU"}
-    shown |= {"sibling": "Sibling", "unit": "Unit", "at_least": "At least", "at_most": "At most"}
+    shown |= {"sibling": "The other GPU", "unit": "Unit", "at_least": "At least", "at_most": "At most"}
     if sibling:
         when = "at the same time" if sibling.finished == record.finished else f"on {sibling.finished:%Y-%m-%d}"
         note = (

@@ -92,10 +92,14 @@ def node(record: Record) -> list[Block]:
     if not tested:
         return []
     title = heading(f"{record.node}: {record.case.recipe}", level=3, word=record.verdict)
-    return [title, *filter(None, (_steps(tested), _peers(tested))), *telemetry(tested)]
+    return [
+        title,
+        *filter(None, (_steps(record.node, tested), _peers(record.node, tested))),
+        *telemetry(record.node, tested),
+    ]
 
 
-def telemetry(results: Sequence[GpuResult]) -> list[Block]:
+def telemetry(node: str, results: Sequence[GpuResult]) -> list[Block]:
     """Temperature, power and clock, one above the other. A GPU that did not pass has its colour; the rest are grey."""
     starts = _starts(results)
     courses = [(result, _course(result, starts)) for result in sorted(results, key=lambda result: -result.verdict.rank)]
@@ -114,7 +118,7 @@ def telemetry(results: Sequence[GpuResult]) -> list[Block]:
             "nticks": 4,
             "rangemode": "tozero",
         }
-        traces += [trace | {"yaxis": f"y{axis}"} for trace in _sensor_traces(courses, sensor)]
+        traces += [trace | {"yaxis": f"y{axis}"} for trace in _sensor_traces(node, courses, sensor)]
     named: set[str] = set()
     for trace in traces:
         trace |= {"legendgroup": trace["name"], "showlegend": trace["name"] not in named}
@@ -127,7 +131,7 @@ def telemetry(results: Sequence[GpuResult]) -> list[Block]:
 
 
 def _sensor_traces(
-    courses: Sequence[tuple[GpuResult, Sequence[tuple[float, str, Sample]]]], sensor: str
+    node: str, courses: Sequence[tuple[GpuResult, Sequence[tuple[float, str, Sample]]]], sensor: str
 ) -> list[Trace]:
     traces: list[Trace] = []
     slowed: list[tuple[float, float, str]] = []
@@ -144,12 +148,14 @@ def _sensor_traces(
                 "x": [time for time, *_ in drawn],
                 "y": [value for _, value, *_ in drawn],
                 "text": [plain(step) for _, _, step, _ in drawn],
-                "hovertemplate": f"{plain(gpu)}, %{{text}}: %{{y}}<extra></extra>",
+                "hovertemplate": f"{plain(node)}, {plain(gpu)}, %{{text}}: %{{y}}<extra></extra>",
                 "line": {"color": "#98a2b3", "width": 1} if has_passed else marked,
             }
         )
         reasons = ((time, value, HARMFUL_SLOWDOWNS.intersection(s.slowdown or ())) for time, value, _, s in points)
-        slowed += [(time, value, hover(f"{gpu}: {', '.join(sorted(why))}")) for time, value, why in reasons if why]
+        slowed += [
+            (time, value, hover(f"{node}, {gpu}: {', '.join(sorted(why))}")) for time, value, why in reasons if why
+        ]
     if slowed:
         times, values, texts = map(list, zip(*charts.thinned(slowed, _MOST_SAMPLES // 3), strict=True))
         mark = {"symbol": "triangle-down", "size": 7, "color": LOOKS[Verdict.FAIL].accent}
@@ -180,7 +186,7 @@ def _course(result: GpuResult, starts: Mapping[tuple[int, str], float]) -> list[
     return course
 
 
-def _steps(results: Sequence[GpuResult]) -> Chart:
+def _steps(node: str, results: Sequence[GpuResult]) -> Chart:
     ranks: dict[tuple[int, str], int] = {}
     for action in (action for result in results for action in result.actions):
         step = action.iteration, action.action
@@ -188,7 +194,11 @@ def _steps(results: Sequence[GpuResult]) -> Chart:
     kept = set(sorted(ranks, key=ranks.__getitem__)[:_MOST_STEPS])
     rows = {step: row for row, step in enumerate(step for step in ranks if step in kept)}
     cells: dict[tuple[int, int], Cell] = {
-        (rows[step], column): (action.verdict, _word(action.verdict), hover(action.reason or action.verdict))
+        (rows[step], column): (
+            action.verdict,
+            _word(action.verdict),
+            hover(f"{node}, GPU {_index(result)}", action.reason or f"{action.action}: {action.verdict}"),
+        )
         for column, result in enumerate(results)
         for action in result.actions
         if (step := (action.iteration, action.action)) in rows
@@ -199,7 +209,7 @@ def _steps(results: Sequence[GpuResult]) -> Chart:
     return charts.grid(names, [_index(result) for result in results], cells, title=title)
 
 
-def _peers(results: Sequence[GpuResult]) -> Chart | None:
+def _peers(node: str, results: Sequence[GpuResult]) -> Chart | None:
     columns = {result.gpu.uuid: column for column, result in enumerate(results)}
     cells: dict[tuple[int, int], Cell] = {}
     for row, result in enumerate(results):
@@ -211,7 +221,8 @@ def _peers(results: Sequence[GpuResult]) -> Chart | None:
                     verdict = Verdict.FAIL if copy.wrong_words else Verdict.WARN if is_slow else Verdict.NOT_APPLICABLE
                     text = "bad" if copy.wrong_words else f"{copy.gb_s:.0f}{' !' if is_slow else ''}"
                     route = "direct" if copy.direct else "through the host"
-                    said = hover(f"{number(copy.gb_s)} GB/s, {route}; {count(copy.wrong_words, 'wrong word')}")
+                    ends = f"{node}, GPU {_index(result)} to {name_of(copy.index, copy.uuid)}"
+                    said = hover(ends, f"{number(copy.gb_s)} GB/s, {route}; {count(copy.wrong_words, 'wrong word')}")
                     place = row, columns[copy.uuid]
                     cells[place] = min((verdict, text, said), cells.get(place, (verdict, text, said)), key=_rank)
     if not cells:

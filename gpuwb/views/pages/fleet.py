@@ -8,14 +8,14 @@ from typing import Any
 from gpuwb.analysis import fleet
 from gpuwb.analysis.fleet import Review
 from gpuwb.health.status.gpu import Status
-from gpuwb.model.results.rows import Row
+from gpuwb.model.results.rows import Row, diagnosis_of
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html import charts
 from gpuwb.views.html.blocks import Block, Panel
-from gpuwb.views.html.rendering import count, plural
+from gpuwb.views.html.rendering import count, minute, plural
 from gpuwb.views.html.style import LOOKS
 from gpuwb.views.html.tables import CARD, Table
-from gpuwb.views.html.text import Caveat, Dashboard, Tile, caption, heading, noun_for, summary, tempered, tile
+from gpuwb.views.html.text import Caveat, Dashboard, Tile, about, caption, heading, noun_for, summary, tempered, tile
 from gpuwb.views.pages import speed, timeline
 
 _DAY_MS = 86_400_000
@@ -26,10 +26,11 @@ def report(
     review: Review,
     outliers: Sequence[Row],
     events: timeline.Timeline | None,
+    racks: Block | None,
     facts: Sequence[str],
     caveats: Sequence[Caveat],
 ) -> Dashboard:
-    """`events` is None for a single machine."""
+    """`events` and `racks` are None for a single machine."""
     verdict, word, notices = tempered(*_verdict(review, outliers), caveats)
     states = Counter(row["state"] for row in review.faults)
     faults = f"Faults: {states['new']:,} new, {states['open']:,} open from before, {states['fixed']:,} fixed."
@@ -61,8 +62,17 @@ def report(
     steady = f"None of the {count(review.retested, 'GPU')} measured again is slower than in its first run."
     blocks: list[Block] = [
         summary(
-            "Fleet report", word, verdict, sentence, device=review.device, facts=facts, notices=notices, tiles=tiles
+            "Fleet report",
+            word,
+            verdict,
+            sentence,
+            device=review.device,
+            facts=facts,
+            notices=notices,
+            tiles=tiles,
+            covers=about((), (row["node"] for row in review.coverage), review.until),
         ),
+        *([heading("The fleet by rack"), racks] if racks else []),
         heading("Faults"),
         fault_table(
             review.faults, "None is known, but no test has run." if is_empty else "None is open, new or fixed."
@@ -97,10 +107,19 @@ def coverage_sentence(review: Review) -> str:
 
 
 def fault_table(rows: Sequence[Row], when_empty: str) -> Table:
-    shown = {"state": "State", CARD: "Node and GPU", "opened": "Since (UTC)", "reason": "What was found"}
+    shown = {"state": "State", CARD: "Node and GPU", "opened": "Since (UTC)", "story": "What was found"}
     shown |= {"next_step": "Next step"}
+    rows = [row | {"story": _story(row)} for row in rows]
     settled = [row | {"next_step": _closing(row)} if row["closed"] else row for row in rows]
     return Table("faults", settled, fleet.FAULT_COLUMNS, shown, when_empty=when_empty, stacks=True)
+
+
+def _story(row: Row) -> str:
+    """Each date beside its own cause."""
+    first, last = (diagnosis_of(row[key]) for key in ("first_reason", "reason"))
+    if row["failures"] == 1:
+        return last
+    return f"{first}. It failed {row['failures']} times, last on {minute(row['last_failed'])} UTC: {last}."
 
 
 def _closing(row: Row) -> str:

@@ -6,7 +6,7 @@ from gpuwb.analysis.life import COUNTER_COLUMNS, COUNTERS, RATE_COLUMNS, STORY_C
 from gpuwb.health.status.gpu import Status
 from gpuwb.model.results.journal import Happening
 from gpuwb.model.results.records import Gpu
-from gpuwb.model.results.rows import Row
+from gpuwb.model.results.rows import Row, diagnosis_of
 from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html import charts, text
 from gpuwb.views.html.blocks import Block, Chart, Html, Panel
@@ -45,6 +45,8 @@ def dashboard(life: Life, facts: Sequence[str], caveats: Sequence[Caveat]) -> Da
         identity(latest.gpu),
         heading("Faults"),
         fleet.fault_table(life.faults, "None is recorded."),
+        heading("Failed runs"),
+        failure_table(life),
         heading("Runs and incidents"),
         story_table(life.story()),
         heading("Speed over time"),
@@ -62,9 +64,26 @@ def life_sentence(life: Life) -> str:
     incidents = sum(entry.happening is Happening.UNHEALTHY for entry in life.entries)
     place = latest.node if latest.gpu.index is None else f"{latest.node}, GPU {latest.gpu.index}"
     return (
-        f"Last tested {minute(latest.time)} UTC in {place}. {count(len(life.readings), 'run')} on "
-        f"{count(len(nodes), 'node')}, {count(len(life.faults), 'fault')}, {count(incidents, 'health incident')}."
+        f"{_failures_sentence(life)}Last tested {minute(latest.time)} UTC in {place}. "
+        f"{count(len(life.readings), 'run')} on {count(len(nodes), 'node')}, "
+        f"{count(len(life.faults), 'fault')}, {count(incidents, 'health incident')}."
     )
+
+
+def _failures_sentence(life: Life) -> str:
+    failures = [reading for reading in life.readings if reading.verdict.is_failure]
+    if not failures:
+        return ""
+    first, last = (f"{minute(one.time)} UTC ({diagnosis_of(one.reason)})" for one in (failures[0], failures[-1]))
+    passes = sum(one.verdict.is_success and one.time > failures[-1].time for one in life.readings)
+    how_often = f"{len(failures):,} times: first on {first}, last on {last}" if failures[1:] else f"once, on {first}"
+    return f"It failed {how_often}. It has passed {count(passes, 'run')} since. "
+
+
+def failure_table(life: Life) -> Table:
+    rows = [row for row in life.story() if row["state"] in (Verdict.FAIL, Verdict.TIMEOUT)]
+    shown = {"state": "Verdict", "time": "Time (UTC)", "node": "Node", "gpu": "GPU", "recipe": "Recipe"}
+    return Table("failures", rows, STORY_COLUMNS, shown | {"reason": "What was found"}, first=20, stacks=True)
 
 
 def identity(gpu: Gpu) -> Html:

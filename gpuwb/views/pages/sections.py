@@ -16,8 +16,7 @@ from gpuwb.views.html.blocks import Block, Html
 from gpuwb.views.html.rendering import count, moment, render
 from gpuwb.views.html.style import LOOKS
 from gpuwb.views.html.tables import CARD, Table
-from gpuwb.views.html.text import heading, noun_for, summary, tile
-from gpuwb.views.pages import hardware
+from gpuwb.views.html.text import about, heading, noun_for, summary, tile
 
 # A page stays quick to open with this much. What is left out is the least urgent, and the page says so.
 _MOST_UPDATES = 300
@@ -61,12 +60,14 @@ def campaign_sentence(records: Sequence[Record]) -> str:
     return f"{tally_sentence(records)}{nodes}{fabric}"
 
 
-def verdict(plan: PlanData, records: Sequence[Record], *, dry_run: bool, broke: str | None) -> list[Block]:
+def verdict(
+    plan: PlanData, records: Sequence[Record], oddities: Sequence[str], *, dry_run: bool, broke: str | None
+) -> list[Block]:
     """The verdict, and what needs action."""
     said = [*plan.warnings, *(f"node {record.node}: {text}" for record in records for text in record.warnings)]
     notices = [f"The campaign stopped unexpectedly: {broke}"] if broke else []
     notices += ["Nothing was tested, and nothing was changed."] if dry_run else []
-    notices += [*first_warnings(list(dict.fromkeys(said))), *hardware.oddities(hardware.setting_rows(records))]
+    notices += [*first_warnings(list(dict.fromkeys(said))), *oddities]
     overall, counts = worst(record.verdict for record in records), tally(records)
     finished = max((record.finished for record in records), default=None)
     where = f"context {plan.context}" if plan.context else "local run"
@@ -79,6 +80,7 @@ def verdict(plan: PlanData, records: Sequence[Record], *, dry_run: bool, broke: 
         facts=(", ".join(plan.recipes), where, f"campaign {plan.campaign}", moment(finished)),
         notices=notices,
         tiles=[tile(number, LOOKS[kind].tally, kind) for kind, number in counts.items() if len(counts) > 1],
+        covers=about(plan.recipes, (step.node for step in plan.steps), finished),
     )
     if not (findings := _findings(records)):
         return [top]

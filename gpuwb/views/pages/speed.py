@@ -76,7 +76,7 @@ def compared(
     states = Counter(row["state"] for row in found.gpus)
     verdict = worst(comparison.STATES[row["state"]] for row in (*found.gpus, *found.groups))
     # Passes alone compare nothing.
-    if not found.groups and not verdict.is_failure:
+    if not (found.groups or verdict.is_failure or states["recovered"] == len(found.gpus)):
         verdict = Verdict.SKIPPED
     verdict, word, notices = tempered(verdict, _COMPARISON_WORDS[verdict], caveats)
     sentence = _comparison_sentence(found, states, device)
@@ -137,7 +137,8 @@ def _change_strips(found: comparison.Differences) -> list[Block]:
     for (model, rate), changes in found.changes.items():
         limit = found.thresholds[model, rate]
         strips[rate] += [
-            (change, Verdict.FAIL if change < limit else Verdict.PASS, f"{model}: {change:+g}%") for change in changes
+            (change, Verdict.FAIL if change < limit else Verdict.PASS, f"{one.node}, GPU {one.gpu.index}: {change:+g}%")
+            for change, one in changes
         ]
     if not strips:
         return []

@@ -80,7 +80,7 @@ def _chart(timeline: Timeline, nodes: Sequence[str]) -> Chart:
             "mode": "none",
             "name": "gap",
             "fill": "toself",
-            "fillcolor": "#e4e7ec",
+            "fillcolor": charts.GRID_COLOUR,
             "hoverinfo": "skip",
         }
         | {"x": [time and minute(time) for gap in corners for time in gap]}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 
 from gpuwb.health.rules.findings import HEALTH_COLUMNS, State
 from gpuwb.health.status.gpu import GpuStatus
@@ -11,9 +12,9 @@ from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
 from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.views.html.blocks import Block, Panel
-from gpuwb.views.html.rendering import count
+from gpuwb.views.html.rendering import count, moment
 from gpuwb.views.html.tables import CARD, Table
-from gpuwb.views.html.text import Dashboard, heading, noun_for, summary, tile
+from gpuwb.views.html.text import Dashboard, about, heading, noun_for, summary, tile
 from gpuwb.views.pages import figures, sections
 
 _STATE_VERDICTS = {
@@ -71,7 +72,17 @@ def dashboard(
     held = [{"node": node, "reason": reason} for node, reason in waiting.items()]
     rows = [row | {"finding": "; ".join(row["findings"])} for row in map(GpuStatus.health_row, gpus)]
     blocks: list[Block] = [
-        summary("Automatic tests", word, verdict, sentence, device=device, facts=facts, notices=problems, tiles=tiles),
+        summary(
+            "Automatic tests",
+            word,
+            verdict,
+            sentence,
+            device=device,
+            facts=(*facts, moment(datetime.now(UTC))),
+            notices=problems,
+            tiles=tiles,
+            covers=about((record.case.recipe for record in records), (record.node for record in records)),
+        ),
         heading("Tests"),
         Table("tests", tests, RESULT_COLUMNS, _TEST_HEADINGS, stacks=True, when_empty="No test ran."),
         heading("Waiting for a test"),

@@ -2,6 +2,9 @@
 (() => {
   const LOOKS = JSON.parse(document.getElementById("looks").textContent);
   const MORE_ROWS = 100;
+  const OF_CARD = ["node", "gpu", "model", "uuid"];
+  const GPU = /\bgpu +(\d+)\b/g;
+  const lookOf = (word) => LOOKS[Object.hasOwn(LOOKS, word) ? word : "skipped"];
 
   function element(tag, properties = {}, ...children) {
     const made = Object.assign(document.createElement(tag), properties);
@@ -24,6 +27,8 @@
     return kind === "time" && value ? value.slice(0, 16).replace("T", " ") : String(value ?? "");
   }
 
+  const withCode = (prose) => prose.split(/`([^`]+)`/).map((part, n) => (n % 2 ? element("code", {}, part) : part));
+
   function cell(row, [key, heading, kind]) {
     const made = element("td", { className: kind });
     made.dataset.label = heading;
@@ -31,10 +36,15 @@
       made.append(element("b", {}, row.node), text(row.gpu) && `, GPU ${text(row.gpu)}`);
       for (const line of [row.model, row.uuid]) if (line) made.append(element("br"), element("small", {}, line));
     } else if (kind === "badge" && row[key]) {
-      const [background, color] = LOOKS[Object.hasOwn(LOOKS, row[key]) ? row[key] : "skipped"];
+      const [background, color] = lookOf(row[key]);
       const badge = element("span", { className: "pill" }, row[key].replace("_", " "));
       Object.assign(badge.style, { background, color });
       made.append(badge);
+    } else if (kind === "diagnosis" && row[key]) {
+      const [lead, ...rest] = row[key].split(". ");
+      made.append(lead, ...(rest.length ? [". ", element("small", {}, ...withCode(rest.join(". ")))] : []));
+    } else if (kind === "prose" && row[key]) {
+      made.append(...withCode(text(row[key])));
     } else {
       made.append(text(row[key], kind));
     }
@@ -55,6 +65,8 @@
   }
 
   function enliven(holder) {
+    // Those are for a notebook, where this script does not run.
+    holder.querySelector(".rest")?.remove();
     const body = holder.querySelector("tbody");
     const status = holder.querySelector(".shown");
     const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });
@@ -63,9 +75,13 @@
     const loaded = () => (table ??= unpack(holder));
 
     function matching() {
-      const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-      texts ??= loaded().rows.map((row) => Object.values(row).join(" ").toLowerCase());
-      const rows = table.rows.filter((_, n) => words.every((word) => texts[n].includes(word)));
+      const visible = loaded().shown.flatMap(([key, , kind]) => (kind === "card" ? OF_CARD : [key]).map((name) => [name, kind]));
+      const typed = search.value.toLowerCase();
+      const indexes = visible.some(([name]) => name === "gpu") ? [...typed.matchAll(GPU)].map((found) => found[1]) : [];
+      const words = (indexes.length ? typed.replace(GPU, " ") : typed).split(/\s+/).filter(Boolean);
+      texts ??= table.rows.map((row) => visible.map(([name, kind]) => text(row[name], kind)).join(" ").toLowerCase());
+      const isGpu = (row) => indexes.every((index) => text(row.gpu).split(", ").includes(index));
+      const rows = table.rows.filter((row, n) => isGpu(row) && words.every((word) => texts[n].includes(word)));
       return order ? rows.sort(order) : rows;
     }
 
@@ -74,32 +90,47 @@
       const first = rows.slice(0, most);
       body.replaceChildren(...first.map((row) => element("tr", {}, ...table.shown.map((shown) => cell(row, shown)))));
       const noun = search.value ? "matching rows" : "rows";
-      status.textContent = `${first.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} ${noun}`;
+      const tally = `${first.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} ${noun}`;
+      status.textContent = rows.length ? tally : "No row matches.";
       more.hidden = rows.length <= most;
     }
 
     const button = (label, onclick) => element("button", { type: "button", onclick }, label);
     const more = button("Show more", () => draw((most += MORE_ROWS)));
     more.hidden = Number(holder.dataset.rows) <= most;
+    const exported = () => matching().map((row) => Object.fromEntries(table.exported.map((name) => [name, row[name]])));
     const csv = button("CSV", () => {
-      const lines = [Object.keys(loaded().columns), ...matching().map(Object.values)];
+      const lines = [loaded().exported, ...exported().map(Object.values)];
       save(`${table.name}.csv`, "text/csv", lines.map((line) => `${line.map(csvCell).join(",")}\n`).join(""));
     });
-    const json = button("JSON", () => save(`${loaded().name}.json`, "application/json", JSON.stringify(matching())));
+    const json = button("JSON", () => save(`${loaded().name}.json`, "application/json", JSON.stringify(exported())));
     search.oninput = () => draw((most = Math.max(most, 10)));
-    holder.querySelectorAll("th").forEach((heading, place) => {
-      let sign = -1;
+    const headings = [...holder.querySelectorAll("th")];
+    headings.forEach((heading, place) => {
+      heading.replaceChildren(element("button", { type: "button", className: "sort" }, heading.textContent));
       heading.onclick = () => {
-        const [shownKey, , kind] = loaded().shown[place];
-        const key = kind === "card" ? "node" : shownKey;
+        const [key, , kind] = loaded().shown[place];
         const { compare } = new Intl.Collator("en", { numeric: true });
-        sign = -sign;
-        order = (a, b) => sign * (kind === "number" ? a[key] - b[key] : compare(text(a[key]), text(b[key])));
+        const sign = heading.ariaSort === "ascending" ? -1 : 1;
+        for (const other of headings) other.ariaSort = null;
+        heading.ariaSort = sign > 0 ? "ascending" : "descending";
+        const byText = (a, b, name = key) => compare(text(a[name]), text(b[name]));
+        const severity = (row) => (row[key] ? lookOf(row[key])[2] : 99);
+        const ascending = {
+          number: (a, b) => a[key] - b[key],
+          badge: (a, b) => severity(a) - severity(b) || byText(a, b),
+          card: (a, b) => byText(a, b, "node") || byText(a, b, "gpu"),
+        }[kind];
+        order = (a, b) => sign * (ascending ?? byText)(a, b);
         draw();
       };
     });
-    // Paper cannot be searched, so it gets all that needs action, within reason.
-    if (holder.querySelector(".stacks")) addEventListener("beforeprint", () => draw((most = Math.max(most, MORE_ROWS))));
+    // Paper cannot be searched, so it gets all that needs action.
+    if (holder.querySelector(".stacks")) {
+      let onScreen = most;
+      addEventListener("beforeprint", () => ((onScreen = most === Infinity ? onScreen : most), draw((most = Infinity))));
+      addEventListener("afterprint", () => draw((most = onScreen)));
+    }
     if (!more.hidden || most > 5) holder.prepend(search);
     holder.querySelector(".tools").append(more, element("span", { className: "exports" }, csv, json));
   }

@@ -178,11 +178,23 @@ class Campaign:
 
     def _result(self) -> Result:
         execution = self._execution
+        if self._launch.is_finished:
+            publish_records(execution.history.each_record(execution.plan.all_runs()))
+            return self._launch.outcome(None)
         broke = str(execution.error) if execution.error else None
         publish_records(execution.history.records(execution.plan.all_runs()) if broke else execution.records())
         # A local run has no Events, and its result must come even from a history that cannot be read.
         events = execution.history.events(self.id) if self._launch.connection.remote and not broke else []
         return Result(execution.plan, execution.records(), events, broke=broke)
+
+
+def cancelling(connection: Connection, campaign: str | None) -> Campaign:
+    return Campaign(stored_plan(connection, campaign)._launch, to_cancel=True)
+
+
+def execution_of(campaign: Campaign) -> Execution:
+    """For the rest of the package. A property would be public."""
+    return campaign._execution
 
 
 def launch_of(plan: Plan) -> Launch:

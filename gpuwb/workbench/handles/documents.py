@@ -27,10 +27,6 @@ FailOn = Literal["fail", "timeout", "error", "interrupted", "skipped", "warn", "
 class CampaignFailedError(GpuwbError):
     """Raised only on request, by `raise_for`, so that papermill can exit non-zero."""
 
-    def _render_traceback_(self) -> list[str]:
-        # IPython shows this in place of a traceback, which would suggest a bug.
-        return [f"{type(self).__name__}: {self}"]
-
 
 class Outcome(msgspec.Struct, frozen=True):
     """Why `raise_for` raised, for the command that runs the notebook: an exception cannot leave its kernel."""

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from gpuwb.archive.publishing import check_destination
-from gpuwb.campaign.execution.base import Execution, Replay, complete_records
+from gpuwb.campaign.execution.base import UNFINISHED, Execution, Replay, complete_records
 from gpuwb.campaign.execution.controller import CampaignController
 from gpuwb.campaign.execution.local import LocalExecution
 from gpuwb.campaign.planning.plan import PlanData
@@ -12,9 +12,10 @@ from gpuwb.campaign.planning.planner import refuse_partial_start
 from gpuwb.campaign.planning.stored import find_plan, has_traces, store_plan, unpack_plan
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.errors import UsageError
+from gpuwb.history.outlines import records_to_show
 from gpuwb.history.store import History
 from gpuwb.lifecycle.listeners import listeners_for
-from gpuwb.workbench.handles.results import Result
+from gpuwb.workbench.handles.results import Outlines, Result
 from gpuwb.workbench.options.connection import Connection
 
 _log = logging.getLogger(__name__)
@@ -65,15 +66,18 @@ class Launch:
         listeners = listeners_for(cluster, self.data, self.connection.sources())
         return CampaignController(cluster, self.data, history, settings, listeners, detach=detach)
 
-    def outcome(self, broke_because: str | None) -> Result:
-        """From the history alone, for a campaign that another process has carried out."""
+    def outcome(self, broke_because: str | None, *, is_abandoned: bool = False) -> Result:
+        """From the history alone, for a campaign that is over, or that another process has carried out."""
         history, campaign = self.connection.history(), self.data.campaign
         # A local run's plan never changes and it has no Events, so its result needs nothing but its record.
-        packed = history.plan(campaign) if self.connection.remote else None
+        packed = history.plan(campaign) if self.connection.remote and not self.is_finished else None
         data = unpack_plan(packed, campaign) if packed else self.data
+        is_unfinished = is_abandoned or (self.is_finished and not broke_because)
         reason = f"the campaign stopped unexpectedly: {broke_because or 'its notebook left no record'}"
-        records = complete_records(data, history.records(data.all_runs()), reason, broke=True)
-        return Result(data, records, history.events(campaign) if self.connection.remote else [])
+        found, outlined = records_to_show(history, [spec for step in data.steps for spec in data.specs(step)])
+        records = complete_records(data, found, UNFINISHED if is_unfinished else reason, broke=not is_unfinished)
+        events = history.events(campaign) if self.connection.remote else []
+        return Result(data, records, events, outlines=Outlines(outlined, history))
 
 
 def known_plan(cluster: Cluster | None, history: History, campaign: str) -> PlanData | None:

@@ -1,15 +1,18 @@
 """A finished campaign."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
 from gpuwb.campaign.planning.plan import PlanData
 from gpuwb.errors import UsageError, suggestion
 from gpuwb.health.status.next_steps import with_way_back
+from gpuwb.history.store import History
 from gpuwb.model.results.events import TestEvent
 from gpuwb.model.results.records import Record
-from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, RESULT_COLUMNS, measurement_rows, result_rows
+from gpuwb.model.results.rows import MEASUREMENT_COLUMNS, RESULT_COLUMNS, Row, measurement_rows, result_rows
 from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.views.html.blocks import Block, Panel
 from gpuwb.views.html.text import caption, heading
@@ -18,6 +21,13 @@ from gpuwb.workbench.handles.documents import Document, Outcome, is_as_bad_as, r
 from gpuwb.workbench.options.frames import frame
 
 _MOST_DETAILED_RUNS = 3
+
+
+class Outlines(NamedTuple):
+    """The runs whose records are only outlines, and where the whole ones are."""
+
+    runs: set[str]
+    history: History
 
 
 class Result(Document):
@@ -31,8 +41,9 @@ class Result(Document):
         *,
         dry_run: bool = False,
         broke: str | None = None,
+        outlines: Outlines | None = None,
     ) -> None:
-        self._plan, self._dry_run, self._broke = plan, dry_run, broke
+        self._plan, self._dry_run, self._broke, self._outlines = plan, dry_run, broke, outlines
         self._records = [with_way_back(record, in_cluster=bool(plan.context and plan.on_gpus)) for record in records]
         nodes = {step.node for step in plan.steps}
         self._events = [event for event in events if event.node in nodes]
@@ -58,14 +69,17 @@ class Result(Document):
 
     def measurements(self) -> pd.DataFrame:
         """A row for each value of each action, beside its limit."""
-        return frame((row for record in self._records for row in measurement_rows(record)), MEASUREMENT_COLUMNS)
+        return frame(
+            (row for record in self._whole(self._records) for row in measurement_rows(record)), MEASUREMENT_COLUMNS
+        )
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return super().tables() | {"measurements": self.measurements()}
 
     def show_verdict(self) -> Panel:
         """The verdict, and what needs action."""
-        return Panel(*sections.verdict(self._plan, self._records, dry_run=self._dry_run, broke=self._broke))
+        oddities = hardware.oddities(self._settings)
+        return Panel(*sections.verdict(self._plan, self._records, oddities, dry_run=self._dry_run, broke=self._broke))
 
     def show_grid(self) -> Panel:
         """The grid of nodes and GPUs."""
@@ -90,14 +104,14 @@ class Result(Document):
             chosen = sorted(affected, key=lambda record: record.verdict.rank)[:_MOST_DETAILED_RUNS] or tested[:1]
             note = f"{len(chosen)} of {len(tested):,} runs, the worst first. Result.show_nodes(NAME) draws any other."
             notes = [caption(note)] if len(chosen) < len(tested) else []
-        blocks = [block for record in chosen for block in figures.node(record)]
+        blocks = [block for record in self._whole(chosen) for block in figures.node(record)]
         return self._titled("Node by node", *notes, *blocks) if blocks else Panel()
 
     def show_gpus(self) -> Panel:
         """Hardware and drivers, and a row for each GPU."""
         if not self._records:
             return Panel()
-        settings = hardware.setting_rows(self._records)
+        settings = self._settings
         first = self._titled("Hardware and drivers", hardware.table(settings)).blocks if settings else ()
         return Panel(*first, *self._titled("All GPUs", sections.results(self._records)).blocks)
 
@@ -128,8 +142,17 @@ class Result(Document):
     def _repr_html_(self) -> str:
         return "".join(block.as_html() for block in self.show_verdict().blocks)
 
+    def _whole(self, records: Sequence[Record]) -> Iterator[Record]:
+        outlines = self._outlines
+        for record in records:
+            yield from outlines.history.records([record.run]) if outlines and record.run in outlines.runs else [record]
+
     def _titled(self, title: str, *blocks: Block) -> Panel:
         return Panel(heading(title, simulated=self._records[0].simulated), *blocks)
+
+    @functools.cached_property
+    def _settings(self) -> list[Row]:
+        return hardware.setting_rows(self._records)
 
     def _deciding(self) -> Verdict:
         verdicts = (row.verdict for record in self._records for row in record.gpus)

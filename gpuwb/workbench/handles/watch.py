@@ -13,7 +13,7 @@ from typing import TextIO
 
 import msgspec
 
-from gpuwb.archive.publishing import check_destination, publish_records, publish_reports
+from gpuwb.archive.publishing import check_destination, publish_records
 from gpuwb.campaign.execution.base import Execution
 from gpuwb.config.options import WatchOptions
 from gpuwb.errors import UsageError
@@ -30,6 +30,7 @@ from gpuwb.watcher.loop import Poll, explain
 from gpuwb.watcher.status import Status, serve
 from gpuwb.workbench.handles.campaigns import is_asked_to_stop
 from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.published import publish_reports
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.connection import Connection
 from gpuwb.workbench.options.watch import watcher_for

@@ -9,8 +9,8 @@ from gpuwb.model.results.rows import Row
 
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("gpu", "gpus", "capacity", "allocatable", "in_use", "count"), "Int64"),
-    **dict.fromkeys(("iteration", "iterations", "timeout_s"), "Int64"),
-    **dict.fromkeys(("time", "created", "last_tested", "ends"), "datetime64[us, UTC]"),
+    **dict.fromkeys(("iteration", "iterations", "timeout_s", "done", "running", "waiting"), "Int64"),
+    **dict.fromkeys(("time", "created", "last_tested", "ends", "quarantined_at", "last_failed"), "datetime64[us, UTC]"),
     **dict.fromkeys(("ready", "cordoned", "simulated", "stop_on_failure", "confirmed"), "boolean"),
     **dict.fromkeys(("gpu_hours", "value", "at_least", "at_most", "seconds"), "float64"),
     **dict.fromkeys(("peers", "failures", "episodes", "faults", "incidents", "days_since"), "Int64"),

@@ -155,3 +155,12 @@ def test_new_cards_too_few_to_compare_leave_the_answer_open(past, here):
     past.campaign("before", 2, {"a": SOUND[:2]}, "mem")
     past.campaign("after", 1, {"a": SOUND[:2], "b": [Card(0.8)]}, "mem")
     assert (states(found := here.compare("before", "after"))["untested"], found.exit_status) == (1, 3)
+
+
+def test_a_card_that_failed_before_and_passes_now_has_recovered(past):
+    past.campaign("before", 2, {"a": [Card(), Card(fault="stuck-bit")]}, "mem")
+    past.campaign("after", 1, {"a": [Card(), Card()]}, "mem")
+
+    found = rows("compare", "before", "after", "--local")
+
+    assert {row["gpu"]: row["state"] for row in found} == {0: "unchanged", 1: "recovered"}

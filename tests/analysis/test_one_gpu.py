@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import zipfile
 
@@ -14,7 +15,7 @@ from gpuwb.model.results.verdicts import Verdict
 from tests.commands import gpuwb as command
 from tests.commands import refusal, rows
 from tests.conftest import H100
-from tests.histories import Card, entry, uuid_of
+from tests.histories import Card, days_ago, entry, uuid_of
 from tests.views.pages import opened
 
 CARD = uuid_of("first", 0)
@@ -91,3 +92,18 @@ def test_evidence_outlives_the_node_and_holds_no_token(wb, node, sandbox, tmp_pa
     assert "wrong words" in everything
     assert uuid_of(name, 0) in everything
     assert token not in everything
+
+
+def test_evidence_dates_each_failure_however_many_passes_followed(past, here, browser, tmp_path):
+    for ago, fault in [(28, "stuck-bit"), (27, "ecc"), *((ago, None) for ago in range(24, 0, -1))]:
+        past.campaign(f"day-{ago}", ago, {"first": [Card(fault=fault), Card()]}, "mem")
+    first, last = (f"{days_ago(ago):%Y-%m-%d} [\\d:]+" for ago in (28, 27))
+
+    with zipfile.ZipFile(command("evidence", CARD, "--local", "--to", tmp_path).stdout.strip()) as archive:
+        archive.extractall(tmp_path / "evidence")
+
+    (summary,) = (tmp_path / "evidence").glob("*.html")
+    with opened(browser, summary) as page:
+        text = " ".join(page.inner_text("main").split())
+    assert re.search(rf"failed 2 times: first on {first} UTC \(Faulty memory: one bit reads back wrong\)", text)
+    assert re.search(rf"last on {last} UTC \(Faulty memory: uncorrectable ECC errors\). It has passed 24 runs", text)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -146,6 +147,29 @@ def test_a_signal_cancels_cleans_up_and_leaves_a_report(wb, node, view, tmp_path
         assert [row["verdict"] for row in json.loads(run.stdout.read())] == ["interrupted"]
     assert run.returncode == 3
     assert "the campaign was cancelled" in (tmp_path / "r.html").read_text()
+    view.assert_clean(name)
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGHUP], [signal.SIGINT, signal.SIGINT]])
+def test_a_hang_up_or_a_second_interrupt_says_how_to_stop_what_still_runs(wb, node, view, signals):
+    name = node(gpus=1, faults={0: "hang"})
+    arguments = command("run", "mem", "--node", name, "-o", "json")
+    # Under nohup, the command would inherit that a hang-up is ignored.
+    listening = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL), "text": True}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **listening) as run:
+        view.under_test(name)
+        (kernel,) = psutil.Process(run.pid).children()
+        # So that it cannot clean up between the two signals.
+        kernel.suspend()
+        for number in signals[:-1]:
+            run.send_signal(number)
+            assert any("Interrupt again" in line for line in run.stderr)
+        run.send_signal(signals[-1])
+        said, (row,) = run.stderr.read(), json.loads(run.stdout.read())
+    assert (run.returncode, row["verdict"]) == (3, "interrupted")
+    assert "may still be running in the cluster" in said
+    assert f"gpuwb attach {row['campaign']} --context" in said
+    gpuwb(*re.search("gpuwb (cancel .*)", said)[1].split())
     view.assert_clean(name)
 
 

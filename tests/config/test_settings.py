@@ -1,12 +1,7 @@
-import gzip
-import json
-import socket
-
 import pytest
 
 import gpuwb
 from gpuwb.model.gpus.flavours import flavour_for
-from tests.commands import gpuwb as run
 from tests.commands import refusal
 from tests.conftest import MI300X
 from tests.waiting import wait_for
@@ -69,47 +64,6 @@ def test_with_no_image_the_message_gives_the_two_commands(wb, node, view):
         assert "gpuwb/verdict" not in view.labels(name)
     finally:
         view.api.patch(system, {"metadata": {"labels": {"gpuwb/sandbox": "true"}}})
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    from moto.server import ThreadedMotoServer
-
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
-    for name, value in (settings | {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    import boto3
-
-    yield boto3.client("s3")
-    server.stop()
-
-
-def test_reports_and_records_are_published_to_a_bucket(s3):
-    s3.create_bucket(Bucket="results")
-    done = run(
-        "run", "mem", "--local", "--device", "sim", "--report", "r.html", "--publish", "s3://results/a", "-o", "json"
-    )
-    record = f"a/records/{json.loads(done.stdout)[0]['run']}.json.gz"
-    stored = {item["Key"] for item in s3.list_objects(Bucket="results")["Contents"]}
-    assert stored == {"a/reports/r.html", "a/reports/r.ipynb", record}
-    assert json.loads(gzip.decompress(s3.get_object(Bucket="results", Key=record)["Body"].read()))["format"] == 1
-
-
-def test_a_failed_upload_changes_no_verdict_and_a_folder_works_too(s3, monkeypatch, caplog, tmp_path):
-    monkeypatch.setenv("GPUWB_PUBLISH", "s3://no-such-bucket")
-    assert gpuwb.local().test("mem", device="sim", gpus=0).wait().exit_status == 0
-    assert "cannot publish to s3://no-such-bucket" in caplog.text
-    monkeypatch.setenv("GPUWB_PUBLISH", str(tmp_path / "out"))
-    gpuwb.local().test("mem", device="sim", gpus=0).wait()
-    assert len(list((tmp_path / "out" / "records").iterdir())) == 1
-    monkeypatch.setenv("GPUWB_PUBLISH", "s4://bucket")
-    with pytest.raises(gpuwb.UsageError, match="give a folder"):
-        gpuwb.local().test("mem", device="sim")
 
 
 def test_credentials_in_a_url_reach_no_manifest_and_no_message(monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.console.user import User
+from tests.histories import past, record_factory  # noqa: F401
 
 
 @pytest.fixture

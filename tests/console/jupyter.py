@@ -10,19 +10,17 @@ from pathlib import Path
 from tests.waiting import wait_for
 
 PATIENCE_MS = 180_000
-_SETTINGS = {
-    # So that cells out of view are in the page too.
-    "notebook-extension/tracker": {"windowingMode": "none"},
-}
+# So that cells out of view are in the page too.
+_UNWINDOWED = {"notebook-extension/tracker": {"windowingMode": "none"}}
 _FOLDERS = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
 _FOLDERS += ("JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR")
 
 
 @contextlib.contextmanager
-def lab(folder, *arguments):
+def lab(folder, *arguments, settings=_UNWINDOWED):
     """Gives the command's process and what the server says of itself. It ends by SIGTERM."""
     places = {name: Path(folder) / "jupyter" / name for name in _FOLDERS}
-    for name, values in _SETTINGS.items():
+    for name, values in settings.items():
         path = places["JUPYTERLAB_SETTINGS_DIR"] / "@jupyterlab" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))

@@ -3,13 +3,14 @@
 import os
 import secrets
 import subprocess
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import ipywidgets as widgets
 
 import gpuwb
 from tests.clusters import by_gpu
-from tests.commands import BIN
+from tests.histories import Card
 from tests.waiting import wait_for
 
 
@@ -112,7 +113,7 @@ def test_the_call_and_the_command_both_run_what_was_chosen(wb, node, sit, tmp_pa
 
     monkeypatch.delenv("KUBECONFIG")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", os.defpath)
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     variables = {}
@@ -140,3 +141,43 @@ def test_a_local_console_tests_this_machine(sit):
     user.press("Show the plan")
     user.press("Start the test")
     user.sees("GPU test Pass .* Simulated.")
+
+
+def test_the_chosen_campaign_is_saved_and_not_the_one_opened_before(past, sit):
+    past.campaign("older", 2, {"a": [Card(), Card(fault="overheats")]})
+    past.campaign("newer", 1, {"a": [Card(), Card()]})
+    user = sit(gpuwb.local())
+    user.go("Results")
+    user.press("Open")
+    assert "GPU test Pass" in user.text
+    user.set("Campaign", "older")
+    assert "GPU test Pass" not in user.text
+    assert "2 results, 1 warned" in user.find("Campaign").label
+    user.press("Save as HTML")
+    saved = Path(user.sees(r"Saved (\S+)")[1]).read_text()
+    assert ("Overheats" in saved, "newer" in saved.rpartition("</script>")[2]) == (True, False)
+
+
+def test_chosen_gpus_are_counted_in_the_plan_and_do_not_carry_over_to_other_nodes(wb, node, sit):
+    first, second = node(gpus=4), node(gpus=4)
+    user = sit(wb)
+    user.pick(first)
+    user.go("Test")
+    assert user.find("Device").label == "default"
+    user.set("GPU 3", True)
+    user.press("Show the plan")
+    assert list(wb.plan(nodes=first, gpus=3).table()["gpus"]) == [1]
+    assert "gpus=" in user.command("python")
+    user.go("Fleet")
+    user.press("Clear")
+    user.pick(second)
+    user.go("Test")
+    assert not user.find("GPU 3").value
+    assert "gpus=" not in user.command("python")
+
+
+def test_a_queued_nodes_end_includes_its_wait(wb, node, tenant):
+    busy, idle = node(gpus=1), node(gpus=1)
+    tenant(busy, nodeName=busy)
+    ends = wb.plan("mem", nodes=[busy, idle], wait="1h").table().set_index("node")["ends"]
+    assert ends[idle] < datetime.now(UTC) + timedelta(minutes=30) < ends[busy]

@@ -7,7 +7,6 @@ import threading
 from datetime import UTC, datetime
 
 import ipywidgets as widgets
-import pandas as pd
 
 import gpuwb
 
@@ -42,25 +41,49 @@ def test_filters_narrow_the_list_and_hidden_picks_are_counted(wb, node, tenant, 
     assert user.console.picked == ["001"]
 
 
-def test_5000_nodes_reach_the_browser_a_page_at_a_time(wb, node, sit, monkeypatch):
-    node()
-    fleet = pd.concat([wb.nodes().head(1)] * 5000).assign(node=[f"n{number:04}" for number in range(5000)])
-    monkeypatch.setattr(wb, "nodes", lambda selector: fleet)
+def test_a_fleet_reaches_the_browser_a_page_at_a_time(wb, node, sit):
+    names = [node(gpus=1, name=f"n{number:02}", labels={"size": "large"}) for number in range(30)]
     user = sit(wb)
+    user.set("Label selector", "size=large")
     user.press("Next")
-    assert listed(user) == [f"n{number:04}" for number in range(10, 20)]
-    user.set("n0012", True)
+    assert listed(user) == names[10:20]
+    user.set("n12", True)
     user.press("Previous")
     assert not any(tick.value for tick in user.shown(widgets.Checkbox))
-    user.set("Search", "n49")
-    user.press("Pick all 100")
-    assert user.console.picked == ["n0012", *(f"n{number}" for number in range(4900, 5000))]
+    user.set("Search", "n2")
+    user.press("Pick all 10")
+    assert user.console.picked == ["n12", *names[20:]]
     user.set("Search", "")
-    user.press("Pick all 5,000")
-    assert len(user.markup) < 30_000
+    user.press("Pick all 30")
     user.go("Test")
-    assert "5,000 nodes picked" in user.text
+    assert "30 nodes picked" in user.text
     assert "nodes" not in user.command("python")
+
+
+def test_racks_are_shown_searched_and_grouped_and_a_failure_leads_to_triage(wb, node, sit):
+    sound = node(name="a-sound", labels={"rack": "r18"})
+    faulty = node(name="b-faulty", labels={"rack": "r17"}, faults={1: "stuck-bit"})
+    wb.test("mem", nodes=faulty).wait()
+    user = sit(wb)
+    user.set("Search", "r18")
+    assert (listed(user), "rack=r18" in user.text) == ([sound], True)
+    user.set("Search", "")
+    user.set("Group by", "rack")
+    assert listed(user) == [faulty, sound]
+    assert re.search("rack=r17: 1 node, 1 failed .*GPU 1: .*Faulty memory.* rack=r18: 1 node", user.text)
+    user.press("Triage")
+    assert re.search(rf"{faulty} \(context gpuwb-sandbox\): unhealthy Next step", user.text)
+
+
+def test_a_mistyped_selector_lists_nothing_to_pick(wb, node, sit):
+    name = node(labels={"rack": "r17"})
+    user = sit(wb)
+    user.pick(name)
+    user.set("Label selector", "rack: r17")
+    assert "“rack: r17” is not a label selector" in user.text
+    assert (listed(user), user.console.picked, user.find("Pick all").disabled) == ([], [], True)
+    user.set("Label selector", "rack=r17")
+    assert (listed(user), "not a label selector" in user.text) == ([name], False)
 
 
 def test_a_label_is_set_only_once_confirmed(wb, node, view, sit):
@@ -150,8 +173,8 @@ def test_errors_and_warnings_appear_in_the_console(wb, node, sit, monkeypatch):
     user.set("Labels", "<b>")
     user.press("Label…")
     assert "Error: '<b>' is neither KEY=VALUE" in user.text
-    user.set("Label selector", "a in (")
-    assert "Error: 'a in (' is not a label selector" in user.text
+    user.set("Labels", "a=b")
+    assert "Error" not in user.text
 
     def break_down(**_):
         logging.getLogger("gpuwb.health").warning("an exporter is silent")

@@ -59,6 +59,10 @@ def test_in_jupyterlab_a_node_is_picked_tested_and_its_event_found(
         row = console.get_by_role("row").filter(has_text=event["lastTimestamp"][:16].replace("T", " "))
         console.get_by_label("Reason").select_option("TestFailed")
         row.filter(has_text="TestFailed").filter(has_text=name).first.wait_for()
+        press("Fleet")
+        console.get_by_label(f"{name}, GPU 1: failed").click()
+        press(f"Triage {name}")
+        console.get_by_text(f"{name} (context gpuwb-sandbox): unhealthy").wait_for()
         assert console.get_by_role("alert").filter(has_text="Error").count() == 0
         assert outside == []
     assert Sandbox.find().gpus(name)

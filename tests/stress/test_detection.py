@@ -23,27 +23,28 @@ from gpuwb.stress.perform import perform
 from gpuwb.stress.session import Session
 from tests.run_specs import H100, brief, measured, spec_for, verdicts
 
+WRONG, FAULTY = "Computes wrong answers in ", "Faulty memory: "
 CAUSES = {
-    Fault.STUCK_BIT: ("gemm-fp64: 1 wrong word", "bad bit", Cause.WRONG_ANSWER),
-    Fault.ADDRESS_ALIAS: ("memory: ", "offset 0x", Cause.WRONG_ANSWER),
-    Fault.WRONG_PRODUCT: ("gemm-fp64: ", "known answer", Cause.WRONG_ANSWER),
-    Fault.RARE_FLIP: ("gemm-", "wrong product", Cause.WRONG_ANSWER),
-    Fault.ECC: ("gemm-fp64: ", "uncorrectable", Cause.UNCORRECTABLE_ERROR),
-    Fault.LOST: ("gemm-fp64: ", "off the bus", Cause.LOST),
-    Fault.SLOW: ("gemm-fp64: ", "the fastest same-model GPU", None),
-    Fault.OVERHEATS: ("gemm-fp64: ", "slowdown", None),
-    Fault.NARROW_LINK: ("pcie: ", "lanes", None),
-    Fault.CRASH: ("gemm-fp64: ", "signal 9", None),
-    Fault.VERY_SLOW: ("gemm-fp64: ", "below the limit", Cause.OTHER),
-    Fault.POWER_CAPPED: ("gemm-fp64: ", "under a power cap of", Cause.OTHER),
-    Fault.LINK_DOWN: ("gemm-fp64: ", " down: ", Cause.OTHER),
-    Fault.ECC_STANDING: ("gemm-fp64: ", "from before the test", Cause.OTHER),
-    Fault.RESET_NEEDED: ("gemm-fp64: ", "asks for a GPU reset", Cause.OTHER),
-    Fault.GSP_TIMEOUT: ("gemm-fp64: ", "XID 119", Cause.OTHER),
-    Fault.ECC_OFF: ("gemm-fp64: ", "ECC is off", None),
-    Fault.BAD_SM: ("units: ", "special functions, softmax and normalisation, on SM ", Cause.WRONG_ANSWER),
-    Fault.SMALL_VALUES: ("gemm-fp32: ", "known answer", Cause.WRONG_ANSWER),
-    Fault.RANDOM_ONLY: ("gemm-fp64: ", "random products differ", Cause.WRONG_ANSWER),
+    Fault.STUCK_BIT: (f"{FAULTY}one bit reads back wrong. ", "bad bit", Cause.WRONG_ANSWER),
+    Fault.ADDRESS_ALIAS: (f"{FAULTY}data reads back wrong. ", "offset 0x", Cause.WRONG_ANSWER),
+    Fault.WRONG_PRODUCT: (f"{WRONG}fp64", "known answer", Cause.WRONG_ANSWER),
+    Fault.RARE_FLIP: (WRONG, "wrong product", Cause.WRONG_ANSWER),
+    Fault.ECC: (f"{FAULTY}uncorrectable ECC errors. ", "grew by 1", Cause.UNCORRECTABLE_ERROR),
+    Fault.LOST: ("The GPU does not answer the driver. ", "off the bus", Cause.LOST),
+    Fault.SLOW: ("Slow: ", "the fastest same-model GPU", None),
+    Fault.OVERHEATS: ("Overheats: up to 99 °C, and ", "slowdown", None),
+    Fault.NARROW_LINK: ("Narrow PCIe link: 4 of 16 lanes. ", "(during pcie)", None),
+    Fault.CRASH: ("The test could not be completed. ", "signal 9", None),
+    Fault.VERY_SLOW: ("Slow: ", "below the limit", Cause.OTHER),
+    Fault.POWER_CAPPED: ("Power is capped at ", "Under a power cap of", Cause.OTHER),
+    Fault.LINK_DOWN: ("Links to other GPUs are down. ", " down: ", Cause.OTHER),
+    Fault.ECC_STANDING: (f"{FAULTY}uncorrectable ECC errors. ", "from before the test", Cause.OTHER),
+    Fault.RESET_NEEDED: ("The driver asks for a GPU reset", "", Cause.OTHER),
+    Fault.GSP_TIMEOUT: ("The driver reported a fault", "XID 119", Cause.OTHER),
+    Fault.ECC_OFF: ("ECC is off", "", None),
+    Fault.BAD_SM: (f"{WRONG}its multiprocessors. ", "softmax and normalisation, on SM ", Cause.WRONG_ANSWER),
+    Fault.SMALL_VALUES: (f"{WRONG}fp32. ", "known answer", Cause.WRONG_ANSWER),
+    Fault.RANDOM_ONLY: (f"{WRONG}fp64", "random products differ", Cause.WRONG_ANSWER),
 }
 
 
@@ -53,8 +54,8 @@ def test_acceptance_gives_each_fault_its_verdict_and_passes_the_sound(seed, mode
     outcomes = run_machine(seed, model, [*faults, None, None])
     assert [str(row.verdict) for _, row in outcomes] == [EXPECTED[fault] for fault, _ in outcomes]
     for fault, row in outcomes:
-        action, words, cause = CAUSES.get(fault, ("", "", None))
-        assert row.reason.startswith(action)
+        diagnosis, words, cause = CAUSES.get(fault, ("", "", None))
+        assert row.reason.startswith(diagnosis)
         assert words in row.reason
         assert (row.cause, bool(row.next_step)) == (cause, fault is not None)
 

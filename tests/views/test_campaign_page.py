@@ -1,4 +1,5 @@
 import json
+import re
 
 import msgspec
 import pytest
@@ -7,7 +8,7 @@ from gpuwb import UsageError
 from gpuwb.model.gpus.simulated import Fault, simulated_gpu
 from tests.commands import gpuwb
 from tests.conftest import H100
-from tests.histories import Card, uuid_of
+from tests.histories import Card
 from tests.views.pages import PHONE, downloaded, opened
 
 LONG = "gke-production-a3-highgpu-pool-7f3a9c21-x4kq"
@@ -61,7 +62,7 @@ def test_every_row_can_be_searched_and_exported(past, here, browser, tmp_path):
         table = page.locator("[data-name=results]")
         assert table.locator("tbody tr").count() == 10
         everything = downloaded(page, table, "JSON")
-        table.get_by_role("searchbox").fill(uuid_of("059", 3).upper())
+        table.get_by_role("searchbox").fill("059 GPU 3")
         assert table.locator("td").all_inner_texts()[:3] == ["pass", "059", "3"]
         assert len(downloaded(page, table, "CSV").splitlines()) == 2
 
@@ -92,3 +93,43 @@ def test_an_index_that_is_not_ours_is_left_alone(here, tmp_path):
     here.outliers().report(tmp_path / "reports" / "slow.html")
 
     assert (tmp_path / "reports" / "index.html").read_text() == "mine"
+
+
+def test_a_table_is_searched_by_what_it_shows_sorted_by_severity_and_printed_whole(past, here, browser, tmp_path):
+    mixed = [Card(fault="overheats"), Card(), Card(), Card(fault="stuck-bit")]
+    past.campaign("sweep", 0, {f"gpu-a{number}": mixed for number in range(1, 10)})
+
+    with opened(browser, here.attach("sweep").wait().report(tmp_path / "sweep.html")) as page:
+        table, findings = page.locator("[data-name=results]"), page.locator("[data-name=findings]")
+        search, verdicts = table.get_by_role("searchbox"), table.locator("td.badge")
+        search.fill("gpu-a1 GPU 3")
+        assert table.locator("td").all_inner_texts()[:3] == ["fail", "gpu-a1", "3"]
+        assert verdicts.count() == 1
+        # Every row has its campaign, in a column that is only exported.
+        search.fill("sweep")
+        assert table.locator(".shown").inner_text() == "No row matches."
+
+        search.fill("gpu-a1")
+        table.get_by_role("button", name="Verdict").press("Enter")
+        assert verdicts.all_inner_texts() == ["fail", "warn", "pass", "pass"]
+        arrow = table.locator("[aria-sort=ascending] button").evaluate("b => getComputedStyle(b, '::after').content")
+        assert arrow not in ("none", '""')
+        page.keyboard.press("Enter")
+        assert verdicts.all_inner_texts() == ["pass", "pass", "warn", "fail"]
+
+        on_screen = findings.locator("tbody tr").count()
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        assert on_screen < findings.locator("tbody tr").count() == 18
+
+
+def test_every_charts_tooltip_names_the_node_and_gpu(past, here, browser, tmp_path):
+    past.campaign("sweep", 0, {"gpu-a1": [Card(), Card(fault="overheats")]})
+
+    with opened(browser, here.attach("sweep").wait().report(tmp_path / "sweep.html")) as page:
+        charts = page.locator(".plotly-graph-div").all()
+        assert len(charts) == 4
+        for chart in charts:
+            chart.scroll_into_view_if_needed()
+            target = chart.locator(".heatmap-label text, .scatterlayer .point").last.bounding_box()
+            page.mouse.move(target["x"] + target["width"] / 2, target["y"] + target["height"] / 2, steps=2)
+            assert re.search(r"gpu-a1,? GPU \d", chart.locator(".hovertext").first.text_content())

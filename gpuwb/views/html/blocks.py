@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 PLOTLY_TYPE = "application/vnd.plotly.v1+json"
 # Plotly's own toolbar offers to upload a chart to its cloud.
-PLOTLY_CONFIG = {"showSendToCloud": False, "displaylogo": False, "displayModeBar": False, "responsive": True}
+PLOTLY_CONFIG = {"showSendToCloud": False, "displaylogo": False, "displayModeBar": False}
 
 
 class Block(Protocol):
@@ -38,7 +38,7 @@ class Chart:
         meta = layout["meta"] if isinstance(layout.get("meta"), dict) else {}
         drawn = plotly.io.to_html(
             {"data": self.figure.get("data", []), "layout": layout},
-            config=PLOTLY_CONFIG,
+            config=PLOTLY_CONFIG | {"responsive": True},
             include_plotlyjs=False,
             full_html=False,
             validate=False,
@@ -48,6 +48,7 @@ class Chart:
         return f'<div class="chart{" half" if meta.get("half") else ""}" style="--least:{width}px">{drawn}</div>'
 
     def bundle(self) -> dict[str, Any]:
+        # Not responsive: JupyterLab resizes it, and a responsive chart that is out of view would lose its height.
         return {PLOTLY_TYPE: {**self.figure, "config": PLOTLY_CONFIG}}
 
 

@@ -1,0 +1,1 @@
+from tests.histories import past, record_factory  # noqa: F401

@@ -55,7 +55,7 @@ def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Ite
         node=node.name,
         gpus=tuple(card.conclude(workload_known=is_known and card is not cards.unplaced) for card in rows),
         withdrawn=withdrawn,
-        listed=() if isinstance(scrape, HealthFinding) else tuple(card.gpu for card in scrape),
+        listed=() if isinstance(scrape, HealthFinding) else tuple(card.gpu for card in in_host_order(scrape)),
         problems=tuple(f"{finding.source}: {finding.text}" for finding in silences),
     )
 

@@ -185,7 +185,7 @@ class Analyses:
 
     def _scope_caveats(self, scope: Scope | None) -> Sequence[Caveat]:
         if scope is None and self._connection.remote:
-            text = "The cluster did not list its nodes, so GPUs that were never tested are not counted."
+            text = "The cluster did not list its nodes and pods, so GPUs that were never tested are not counted."
             return [Caveat(text, Verdict.SKIPPED, "the cluster did not answer")]
         return scope.caveats if scope else ()
 

@@ -69,7 +69,7 @@ def test_faults_are_new_open_or_fixed(past, here):
         "lucky": ("open", None),
         "moved": ("open", None),
         "other-recipe": ("open", None),
-        "released": ("fixed", "released"),
+        "released": ("released, not retested", "released"),
         "replaced": ("fixed", "the GPU was replaced"),
         "retested": ("fixed", "passed gst_single again"),
     }
@@ -190,7 +190,7 @@ def test_another_slice_of_a_card_is_not_its_replacement(past, here):
 def test_a_failure_that_only_the_nodes_label_knows_of_is_no_green(wb, node):
     name = node(labels={"gpuwb/verdict": "fail"})
     report = wb.fleet_report()
-    assert (report.verdict, name in " ".join(report.notices)) == ("fail", True)
+    assert (report.verdict, name in set(report.table()["node"])) == ("fail", True)
 
 
 @pytest.fixture
@@ -205,7 +205,7 @@ def sound_node(cluster_past, wb, node):
 def test_with_the_nodes_listed_but_no_sync_nothing_is_green(sound_node, sandbox, view, tmp_path):
     name, rbac = "nodes-only", "/apis/rbac.authorization.k8s.io/v1"
     named = {"metadata": {"name": name}}
-    rules = [{"apiGroups": [""], "resources": ["nodes", "namespaces"], "verbs": ["get", "list"]}]
+    rules = [{"apiGroups": [""], "resources": ["nodes", "pods", "namespaces"], "verbs": ["get", "list"]}]
     subjects = [{"kind": "ServiceAccount", "name": name, "namespace": "gpuwb"}]
     sandbox.api.create(view.path("serviceaccounts"), named)
     sandbox.api.create(f"{rbac}/clusterroles", named | {"rules": rules})

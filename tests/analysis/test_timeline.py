@@ -99,7 +99,9 @@ def cluster(sandbox):
 
 
 def stored_names(cluster):
-    return {item["metadata"]["name"] for item in cluster.api.items(MAPS, dict, {"labelSelector": "gpuwb/kind"})}
+    return {item["metadata"]["name"] for item in cluster.api.items(MAPS, dict, {"labelSelector": "gpuwb/kind"})} - {
+        "pruned"
+    }
 
 
 def test_what_is_malformed_or_newer_is_named_stops_nothing_and_is_kept(wb, cluster, cluster_past, caplog, tmp_path):
@@ -176,7 +178,9 @@ def test_pruning_keeps_how_each_gpu_and_node_last_stood(wb, node, cluster):
     assert wb.prune().empty
     wb.prune(0)
 
-    assert stored_names(cluster) == {"entry-other-gpu", "entry-well", "entry-back", "entry-whole-node"}
+    # A quarantined node may register again.
+    kept = {"other-gpu", "well", "back", "whole-node", "node-gone"}
+    assert stored_names(cluster) == {f"entry-{key}" for key in kept}
     assert [item.id for item in history_of(cluster).entries()] == list(happenings)
 
 

@@ -64,9 +64,9 @@ def test_the_index_names_every_published_page_whoever_published_it(s3, past, bro
     url, folder = "s3://index" if is_bucket else tmp_path / "site", tmp_path / "site" / "reports"
 
     called("outliers", "--local", "--publish", url, "--report", tmp_path / "hers" / "slow")
-    run("attach", "after", "--local", "--publish", url, "--report", "his/campaign", status=1)
     run("compare", "before", "after", "--local", "--publish", url, "--report", "change", status=1)
     run("report", "--local", "--publish", url, "--report", "weekly")
+    run("run", "mem", "--local", "--device", "sim", "--publish", url, "--report", "his/campaign")
 
     assert (tmp_path / "weekly.html").is_file()
     if is_bucket:
@@ -80,4 +80,4 @@ def test_the_index_names_every_published_page_whoever_published_it(s3, past, bro
             page.get_by_role("row").filter(has_text="campaign.html").locator("td").all_inner_texts()
         )
     assert links == {"./slow.html", "./campaign.html", "./change.html", "./weekly.html"}
-    assert (verdict, recipe, nodes, time[:10]) == ("fail", "gst_single", "gpu-a1", f"{days_ago(1):%Y-%m-%d}")
+    assert (verdict, recipe, nodes, time[:10]) == ("pass", "mem", socket.gethostname(), f"{days_ago(0):%Y-%m-%d}")

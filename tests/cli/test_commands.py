@@ -129,7 +129,10 @@ def test_a_cluster_run_with_a_page_for_each_node(wb, node, view, tmp_path):
         assert other["uuid"] not in page
         assert (tmp_path / "r-nodes" / f"{row['node']}.ipynb").exists()
     assert len(view.events("001")) == 1
-    assert listed("history", "--node", "001") == found[:1]
+    (stored,) = listed("history", "--node", "001")
+    assert stored["next_step"] in found[0]["next_step"]
+    assert stored | {"next_step": ""} == found[0] | {"next_step": ""}
+    assert called("cancel", stored["campaign"])[0].splitlines()[-1] == "1 more passed."
     shown = {row["node"]: row for row in listed("nodes")}["001"]
     assert (shown["gpus"], shown["in_use"], shown["verdict"], shown["cordoned"]) == (1, 0, "fail", False)
     assert [(row["gpu"], row["iteration"], row["result"]) for row in listed("events") if row["node"] == "001"] == [

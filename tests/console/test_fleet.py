@@ -213,7 +213,7 @@ def test_a_failed_node_goes_from_quarantine_back_to_service(wb, sandbox, node, v
     user.go("Health")
     assert "1 unhealthy, 1 healthy" in user.text
     user.go("Fleet")
-    assert "GPU 1: mem failed" in user.text
+    assert "GPU 1: Faulty memory" in user.text
     user.set("Reason", "ticket 12")
     user.press("Quarantine…")
     user.press("Quarantine 1 node")

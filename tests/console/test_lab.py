@@ -34,7 +34,7 @@ def test_in_jupyterlab_a_node_is_picked_tested_and_its_event_found(
             console.get_by_role("button", name=label, exact=True).click()
 
         console.get_by_text("Simulated: no real GPU").wait_for()
-        console.get_by_label(name).check()
+        console.get_by_role("checkbox", name=name).check()
         press("Set up a test")
         console.get_by_label("Recipe", exact=True).select_option("mem")
         console.get_by_text("More settings").click()

@@ -85,7 +85,7 @@ def test_memory_faults_are_found_by_the_cuda_source(machine):
 
 def test_wrong_products_are_found_by_the_cuda_source(machine):
     reasons = {
-        "wrong-product": "has a known answer and 1 wrong element: [5, 9]",
+        "wrong-product": "has a known answer and 1 wrong element: element [5, 9]",
         "rare-flip": "1 wrong product: product 23 differs",
         "no-output": "4096 wrong elements",
         "stale-output": "stale output",
@@ -103,8 +103,8 @@ def test_our_own_trouble_is_no_pass_and_no_fault_of_the_gpu(machine):
     reasons = {
         "no-cublas": "cuBLAS could not start",
         "wrong-gpu": "the wrong GPU",
-        "blind-compare": "planted",
-        "blind-verify": "planted",
+        "blind-compare": "missed a deliberate error",
+        "blind-verify": "missed a deliberate error",
         "declines-f4": "cuBLAS failed",
         "volta": "image or extra `cuda12`",
     }
@@ -155,7 +155,7 @@ def test_bad_peer_copies_are_laid_on_the_gpu_that_the_pairs_share(machine):
 
 
 def test_a_hung_gpu_does_not_keep_the_others_from_an_action_that_they_start_together(machine, monkeypatch):
-    monkeypatch.setattr("gpuwb.runner.engine.run._MEETING_PATIENCE_S", 0.5)
+    monkeypatch.setattr("gpuwb.runner.engine.run._BARRIER_PATIENCE_S", 0.5)
     machine.add_nvidia("hang")
     machine.add_nvidia()
     stop = threading.Event()

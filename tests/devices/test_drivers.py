@@ -195,7 +195,7 @@ def test_a_driver_that_stalls_under_load_does_not_hang_the_run(machine, monkeypa
     machine.add_nvidia(under_load={"all": "stall"})
     [row] = run_test(spec_for([brief("gemm", precision="fp32", size=64), brief("memory")], "cuda")).gpus
     assert verdicts(row.actions) == ["warn", "warn"]
-    assert "the driver stalled" in row.reason
+    assert "The driver stalled" in row.reason
 
 
 def test_amd_gpus_are_named_and_read_from_sysfs(machine):

@@ -71,4 +71,4 @@ def test_local_triage_remembers_a_failed_test(monkeypatch):
     command("check", "quick", "--device", "sim", status=1)
     found = gpuwb.local().triage(device="sim")
     assert found.state == "unhealthy"
-    assert "quick gave fail on a simulated GPU" in str(found)
+    assert "quick failed on a simulated GPU" in str(found)

@@ -26,7 +26,7 @@ def test_triage_names_the_gpu_its_holder_and_the_next_step_and_changes_nothing(s
     assert sound.uuid not in printed
     assert "1 of 2 allocatable" in printed
     assert printed.count("Next step") == 1
-    assert "Next step: GPU 1: Drain the node and reboot" in printed
+    assert printed.splitlines()[1].startswith("  Next step  GPU 1: Drain the node and reboot")
     assert "Save the evidence with `nvidia-bug-report.sh` first" in printed
     assert [sandbox.api.get(path, dict) for path in (f"/api/v1/nodes/{name}", pod.path)] == before
 
@@ -46,7 +46,7 @@ def test_a_quarantine_and_a_failure_that_is_only_a_label_are_shown(sandbox, node
     found = wb.triage(name)
     assert re.search(r"Node +quarantined", str(found))
     assert found.state == "unhealthy"
-    assert found.next_step.startswith("See `gpuwb history` for this node")
+    assert found.next_step.startswith(f"See `gpuwb history --node {name}`")
 
 
 def test_an_open_failure_outranks_a_healthy_exporter(sandbox, node, wb):
@@ -56,7 +56,7 @@ def test_an_open_failure_outranks_a_healthy_exporter(sandbox, node, wb):
     assert list(found.gpus["state"]) == ["healthy", "unhealthy"]
     assert found.gpus["serial"][1] == sandbox.gpus(name)[1].gpu.serial
     assert found.next_step.startswith("GPU 1: ")
-    assert "quick gave fail" in str(found)
+    assert str(found).count("quick failed") == 1
     assert " ago]" in str(found)
     assert "gpuwb evidence" not in found.next_step
     wb.test("quick", nodes=[name], device="sim").wait()

@@ -68,7 +68,7 @@ def test_an_open_failure_is_unhealthy_everywhere_and_starts_no_automatic_test(wb
     assert statuses(name) == ["passed", "failed"]
     healthy, unhealthy = listed("health", "--node", name)
     assert (healthy["state"], unhealthy["state"], node_row(name)["verdict"]) == ("healthy", "unhealthy", "fail")
-    assert unhealthy["findings"][0].startswith("test: mem failed on a simulated GPU")
+    assert unhealthy["findings"][0].startswith("test: Faulty memory: one bit reads back wrong (mem failed")
     watched = wb.watch(selector=only(name))
     assert (watched.verdict, len(watched.table())) == ("warn", 0)
     assert list(watched.table("health")["state"]) == ["unhealthy", "healthy"]

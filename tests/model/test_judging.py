@@ -48,7 +48,7 @@ def linked(generation, width, max_generation, gb_s):
 @pytest.mark.parametrize(
     ("action", "evidence", "verdict", "words"),
     [
-        (GEMM, None, "error", "no evidence"),
+        (GEMM, None, "error", "reported no measurements"),
         (GEMM, replace(SOUND, rounds=0), "error", "no round finished"),
         (GEMM, replace(SOUND, values={}), "error", "no rate"),
         (GEMM, having(fp16_rate=math.nan), "error", "no rate"),

@@ -56,7 +56,7 @@ def test_a_gpu_that_a_neighbours_failure_stopped_has_not_passed_and_amds_event_k
 
     assert verdicts(record.gpus) == ["interrupted"] * 3 + ["fail"]
     assert sound.reason == "stopped after iteration 1 of 500, because GPU 3 failed"
-    assert warned.reason.startswith(f"{sound.reason}. So far: memory: ECC is off")
+    assert warned.reason.startswith(f"{sound.reason}. So far: ECC is off")
     assert judge_again(record) == record
     suites = {str(index): {"memory": "failure" if index == 3 else "success"} for index in range(4)}
     assert json.loads(summarise(record, Dialect.AMD_1_4)[0]) == [

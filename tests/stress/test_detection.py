@@ -33,7 +33,7 @@ CAUSES = {
     Fault.LOST: ("The GPU does not answer the driver. ", "off the bus", Cause.LOST),
     Fault.SLOW: ("Slow: ", "the fastest same-model GPU", None),
     Fault.OVERHEATS: ("Overheats: up to 99 °C, and ", "slowdown", None),
-    Fault.NARROW_LINK: ("Narrow PCIe link: 4 of 16 lanes. ", "(during pcie)", None),
+    Fault.NARROW_LINK: ("Narrow PCIe link: ", " lanes. Under load", None),
     Fault.CRASH: ("The test could not be completed. ", "signal 9", None),
     Fault.VERY_SLOW: ("Slow: ", "below the limit", Cause.OTHER),
     Fault.POWER_CAPPED: ("Power is capped at ", "Under a power cap of", Cause.OTHER),

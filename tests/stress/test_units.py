@@ -38,14 +38,16 @@ def test_each_fault_is_named_with_its_unit_and_its_sm(machine):
     for row, reason in zip(faulty, reasons.values(), strict=True):
         assert (row.verdict, row.cause) == ("fail", Cause.WRONG_ANSWER)
         assert reason in row.reason
-    assert [row.reason.split(": ", 2)[2] for row in faulty[:5]] == list(reasons.values())[:5]
+    assert [row.reason.partition(": ")[2] for row in faulty[:5]] == [
+        f"{text} (during units)" for text in list(reasons.values())[:5]
+    ]
 
 
 def test_an_sm_that_does_not_answer_is_no_pass(machine):
     silent, idle, blind = run_units(machine, "silent on 2", "idle-sm", "blind-units")
     assert verdicts([silent, idle, blind]) == ["error"] * 3
     assert "3 of its 4 SMs answered, and 6 blocks left no result" in silent.reason
-    assert idle.reason.endswith("4 of its 5 SMs answered")
+    assert idle.reason.endswith("4 of its 5 SMs answered (during units)")
     assert "0 of its 4 SMs" in blind.reason
 
 

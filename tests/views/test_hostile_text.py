@@ -51,4 +51,4 @@ def test_outside_text_stays_text_on_every_page(cluster_past, wb, browser, tmp_pa
     documents["campaign"].export(tmp_path)
     for exported in (from_page, (tmp_path / "findings.csv").read_text()):
         (row,) = csv.DictReader(io.StringIO(exported))
-        assert (row["reason"], row["next_step"]) == (MARKUP, f"'{FORMULA}")
+        assert (row["reason"], row["next_step"]) == (MARKUP, f"'{FORMULA} Then test it again.")

@@ -61,7 +61,7 @@ class Campaign:
 class Following(Execution):
     def __init__(self, campaign):
         super().__init__(campaign.plan, None)
-        self._campaign = campaign
+        self.campaign = campaign
 
     def start(self):
         """The test ends when a rule says so."""
@@ -69,10 +69,10 @@ class Following(Execution):
     _execute = start
 
     def join(self, timeout_s=None):
-        return self._campaign.records is not None
+        return self.campaign.records is not None
 
     def records(self):
-        return self._campaign.records
+        return self.campaign.records
 
 
 class NodeWatcher(Watcher):
@@ -158,7 +158,9 @@ class WatchedNode(RuleBasedStateMachine):
         self.watchers[watcher].collect()
         poll = self.watchers[watcher].poll()
         assert poll.problems == self.watchers[watcher].lost == {}
-        begun = [campaign.incidents for campaign in self.under_way()]
+        # A test that ended unwatched is taken up at this poll, and settled before the next.
+        taken_up = [following.campaign for following in self.watchers[watcher].running.values()]
+        begun = [campaign.incidents for campaign in (*self.under_way(), *taken_up)]
         for gpu, card in enumerate(self.cards):
             if card.seen and card.incident not in (*card.tested, *(incidents.get(gpu) for incidents in begun)):
                 assert poll.waiting, "an incident is neither tested, in a test, nor said to wait"

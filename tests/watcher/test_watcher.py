@@ -173,7 +173,7 @@ def test_a_held_gpu_waits_visibly_and_one_that_is_still_allocatable_waits_for_th
     view.patch_node(allocatable, {"metadata": {"labels": {"metricsexporter.amd.com.gpu.1.state": "unhealthy"}}})
     busy = watch()
     reasons = busy.table("waiting").set_index("node")["reason"]
-    assert (f"GPU 0 waits for default/{pods[0].name}" in reasons[held], busy.exit_status) == (True, 3)
+    assert (f"GPU 0 is in use by default/{pods[0].name}" in reasons[held], busy.exit_status) == (True, 3)
     assert "needs the whole node idle" in reasons[allocatable]
     for pod in pods:
         sandbox.api.delete(pod.path)
@@ -296,7 +296,7 @@ def test_a_failed_pre_start_check_marks_no_node_and_its_gpu_is_tested_once_the_p
     name, tenant = rack(faults={1: "stuck-bit"}), Tenant(sandbox.api)
     tenant.start(checked(workload(name, gpus=2)))
     wait_for(lambda: "lastState" in (status := str(tenant.status())) and "terminated" in status)
-    assert f"waits for {tenant.name}/work" in waiting(watch())
+    assert f"is in use by {tenant.name}/work" in waiting(watch())
     assert "gpuwb/verdict" not in view.labels(name)
     sandbox.api.delete(f"{tenant.path}/pods/work")
     wait_for(lambda: sandbox.api.find(f"{tenant.path}/pods/work", dict) is None)

@@ -51,7 +51,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     def verdict(self) -> str | None:
         """None for a node that no test has reached, and of which nothing bad is known."""
         tests = self.tests
-        is_new = not (tests.count or tests.cards or self.logs) and tests.at_best != "incomplete"
+        is_new = not (tests.count or tests.cards or tests.released_at or self.logs) and tests.at_best != "incomplete"
         return None if is_new and tests.label != "fail" else tests.label
 
     @property

@@ -10,6 +10,7 @@ from gpuwb.model.results.verdicts import Verdict
 _HEAT = ("time_slowed", "temperature", "last_against_first")
 _LINK = ("link_width", "link_generation", "host_to_device_rate", "device_to_host_rate")
 _AGAINST_OTHERS = "rate_against_like_gpus"
+_LINK_AGAINST_OTHERS = "link_rate_against_like_gpus"
 _OF_NO_ACTION = (Topic.MEMORY, Topic.UNCORRECTABLE, Topic.LOST, "nvlinks_up")
 _MOST_TYPES, _MOST_OTHERS = 3, 2
 _PLAIN = {
@@ -24,7 +25,7 @@ _PLAIN = {
     "nvlinks_up": "Links to other GPUs are down",
     "new_nvlink_errors": "Errors on its links to other GPUs",
     "peer_rate": "Slow copies with other GPUs",
-    "link_rate_against_like_gpus": "Slow link, compared with the node's other GPUs",
+    _LINK_AGAINST_OTHERS: "Slow link, compared with the node's other GPUs",
     "pcie_replays": "Errors on its PCIe link",
     "new_corrected_errors": "Wearing memory: many corrected errors",
     "new_retired_pages": "Wearing memory: pages were retired",
@@ -59,7 +60,7 @@ def _headline(gpu: Gpu, topic: str, deciding: Sequence[ActionResult], run: Seque
     if topic.startswith(Topic.PRODUCTS):
         found = (one.topic.removeprefix(Topic.PRODUCTS) for one in deciding if one.topic.startswith(Topic.PRODUCTS))
         return f"Computes wrong answers in {_listed(list(dict.fromkeys(found)))}"
-    if topic in _LINK:
+    if topic in _LINK or (topic == _LINK_AGAINST_OTHERS and any(item.name in _LINK for item in _broken(run))):
         return _link(run)
     if topic in _PLAIN:
         return _PLAIN[topic]

@@ -93,11 +93,13 @@ def report(folder, record_factory, nodes):
         )
 
     empty = timed(lambda: build(str(folder / "bare"), {}, folder / "empty.html"), 3)
-    large = timed(lambda: build("manual_campaign", {"local": True, "attach": campaign}, page))
+    large = timed(lambda: build("manual_campaign", {"local": True, "attach": campaign}, page), 3)
     show(
-        f"Building the report of {nodes * GPUS_IN_NODE:,} GPUs", large, "an empty notebook's run and export", empty, 10
+        f"Building the report of {nodes * GPUS_IN_NODE:,} GPUs", large, "an empty notebook's run and export", empty, 2.5
     )
-    print(f"Its kernel's peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GiB")
+    print(
+        f"Its kernel's peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB (target: under 1)"
+    )
     print(f"Its size: {page.stat().st_size / 1e6:.1f} MB (target: under 15 MB)")
     demo = folder / "demo.html"
     subprocess.run([sys.executable, "-m", "gpuwb", "demo", "--report", demo], check=True, capture_output=True)

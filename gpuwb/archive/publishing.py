@@ -106,7 +106,7 @@ def _publish(
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 replace_file(Path(path), content)
             else:
-                store.pipe_file(path, content)
+                store.pipe_file(path, content, **(_as_page(protocol) if name.endswith(".html") else {}))
     except UsageError as error:
         _log.warning("%s", error)
     except Exception as error:  # Each cloud's library has errors of its own.
@@ -116,6 +116,16 @@ def _publish(
     else:
         return True
     return False
+
+
+def _as_page(protocol: str) -> dict[str, Any]:
+    """Without its content type, a browser would download the page and not show it."""
+    html = "text/html; charset=utf-8"
+    if protocol in _AZURE:
+        from azure.storage.blob import ContentSettings
+
+        return {"content_settings": ContentSettings(content_type=html)}
+    return {"ContentType" if protocol.startswith("s3") else "content_type": html}
 
 
 def _is_there(store: Any, path: str) -> bool:

@@ -179,5 +179,5 @@ def test_chosen_gpus_are_counted_in_the_plan_and_do_not_carry_over_to_other_node
 def test_a_queued_nodes_end_includes_its_wait(wb, node, tenant):
     busy, idle = node(gpus=1), node(gpus=1)
     tenant(busy, nodeName=busy)
-    ends = wb.plan("mem", nodes=[busy, idle], wait="1h").table().set_index("node")["ends"]
+    ends = wb.plan("mem", nodes=[busy, idle], wait=3600).table().set_index("node")["ends"]
     assert ends[idle] < datetime.now(UTC) + timedelta(minutes=30) < ends[busy]

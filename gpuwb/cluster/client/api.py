@@ -32,7 +32,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=
 # A server that has never answered is probably the wrong one; one that has is probably restarting.
 _FIRST_CONTACT_PATIENCE_S = 2.0
 _RETRIED = (429, 500, 502, 503, 504)
-_WATCH_S = 240
+_WATCH_S, _WATCH_PATIENCE_S = 240, 3.0
 _MISSING_RIGHT = re.compile(
     r'User "(.*?)" cannot (\w+) resource "(.*?)" in API group ".*?"(?: in the namespace "(.*?)")?'
 )
@@ -177,7 +177,8 @@ class Api:
         """Open a stream of the changes after `version`, for `changes` to read."""
         watching = {"watch": "true", "resourceVersion": version, "allowWatchBookmarks": "true"}
         query = {**(query or {}), **watching, "timeoutSeconds": _WATCH_S}
-        return self.send("GET", path, query=query, stream=True, timeout_s=_WATCH_S + 30)
+        # Its caller tries again, and can meanwhile say that the server is away.
+        return self.send("GET", path, query=query, stream=True, patience_s=_WATCH_PATIENCE_S, timeout_s=_WATCH_S + 30)
 
     def send(
         self,

@@ -24,6 +24,7 @@ TURNS = (
     ("everyday",),
     ("fleet listings",),
     ("fleet campaign",),
+    ("console",),
     ("events",),
     ("health",),
     ("reports",),

@@ -47,7 +47,7 @@ _METHODS = ("raw fetch", "gpuwb", "typed models", "kubectl")
 
 
 @contextmanager
-def _sandbox() -> Iterator[Sandbox]:
+def empty_sandbox() -> Iterator[Sandbox]:
     with tempfile.TemporaryDirectory() as folder, Sandbox.start([], folder=Path(folder) / "sandbox") as sandbox:
         os.environ |= {"KUBECONFIG": str(sandbox.kubeconfig), "GPUWB_HOME": folder}
         yield sandbox
@@ -64,15 +64,15 @@ def _timed(action: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def _add_nodes(api: Api, count: int) -> list[str]:
+def add_nodes(api: Api, count: int) -> list[str]:
     names = [f"gpu-{number:05}" for number in range(count)]
     _in_parallel(lambda name: api.create(NODES.path(), fleet_objects.node(name)), names)
     return names
 
 
 def listings(count: int = 5000) -> None:
-    with _sandbox() as sandbox:
-        api, names = sandbox.api, _add_nodes(sandbox.api, count)
+    with empty_sandbox() as sandbox:
+        api, names = sandbox.api, add_nodes(sandbox.api, count)
         _labelling(api, names)
         _in_parallel(
             lambda n: api.create(PODS.path("default"), fleet_objects.pod(n, names[n % count])), range(4 * count)
@@ -182,8 +182,8 @@ def _bare_jobs(cluster: Cluster, assignments: list[JobPayload]) -> None:
 
 
 def _bare_seconds(count: int) -> float:
-    with _sandbox() as sandbox:
-        _add_nodes(sandbox.api, count)
+    with empty_sandbox() as sandbox:
+        add_nodes(sandbox.api, count)
         cluster = Cluster(sandbox.api, "gpuwb")
         assignments = _assignments(cluster, "bench")
         _InstantAgent(cluster, {})
@@ -193,8 +193,8 @@ def _bare_seconds(count: int) -> float:
 
 
 def _campaign_seconds(count: int) -> float:
-    with _sandbox() as sandbox:
-        _add_nodes(sandbox.api, count)
+    with empty_sandbox() as sandbox:
+        add_nodes(sandbox.api, count)
         cluster = Cluster(sandbox.api, "gpuwb")
         _InstantAgent(cluster, {item.job: item for item in _assignments(cluster, "bench")})
         printed = subprocess.check_output([sys.executable, "-m", "benchmarks.fleet", "campaign-once"])

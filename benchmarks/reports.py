@@ -97,9 +97,8 @@ def report(folder, record_factory, nodes):
     show(
         f"Building the report of {nodes * GPUS_IN_NODE:,} GPUs", large, "an empty notebook's run and export", empty, 2.5
     )
-    print(
-        f"Its kernel's peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB (target: under 1)"
-    )
+    peak_gib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    print(f"Its kernel's peak memory: {peak_gib:.2f} GiB (target: under 1 GiB)")
     print(f"Its size: {page.stat().st_size / 1e6:.1f} MB (target: under 15 MB)")
     demo = folder / "demo.html"
     subprocess.run([sys.executable, "-m", "gpuwb", "demo", "--report", demo], check=True, capture_output=True)

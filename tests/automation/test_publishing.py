@@ -9,7 +9,6 @@ import pytest
 import gpuwb
 from tests.commands import gpuwb as run
 from tests.histories import Card, days_ago
-from tests.in_process import called
 from tests.views.pages import opened
 
 
@@ -55,15 +54,13 @@ def test_a_failed_upload_changes_no_verdict_and_a_folder_works_too(s3, monkeypat
 
 
 @pytest.mark.parametrize("is_bucket", [False, True])
-def test_the_index_names_every_published_page_whoever_published_it(s3, past, browser, tmp_path, monkeypatch, is_bucket):
+def test_the_index_names_every_published_page_whoever_published_it(s3, past, browser, tmp_path, is_bucket):
     past.campaign("before", 2, {"gpu-a1": [Card()] * 2})
     past.campaign("after", 1, {"gpu-a1": [Card(), Card(fault="stuck-bit")]})
     s3.create_bucket(Bucket="index")
-    # So that it is unset again, after the commands have set it.
-    monkeypatch.setenv("GPUWB_PUBLISH", "")
     url, folder = "s3://index" if is_bucket else tmp_path / "site", tmp_path / "site" / "reports"
 
-    called("outliers", "--local", "--publish", url, "--report", tmp_path / "hers" / "slow")
+    run("outliers", "--local", "--publish", url, "--report", tmp_path / "hers" / "slow")
     run("compare", "before", "after", "--local", "--publish", url, "--report", "change", status=1)
     run("report", "--local", "--publish", url, "--report", "weekly")
     run("run", "mem", "--local", "--device", "sim", "--publish", url, "--report", "his/campaign")

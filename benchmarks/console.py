@@ -39,8 +39,9 @@ def main(nodes=5000):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         small, large = medians(browser, 4), medians(browser, nodes)
-    for what, few, many in zip(("The first nodes are listed", "The whole fleet is read"), small, large, strict=True):
-        print(f"{what}: {many:.1f} s on {nodes:,} nodes, {few:.1f} s on four, {many / few:.2f} times (target: 2)")
+    stages = ("It opens, with its first nodes listed (target: 2 times)", "The whole fleet is read")
+    for what, few, many in zip(stages, small, large, strict=True):
+        print(f"{what}: {many:.1f} s on {nodes:,} nodes, {few:.1f} s on four, {many / few:.2f} times")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import random
 import subprocess
 
+import nbformat
 import pytest
 from msgspec.structs import replace
 
@@ -149,6 +150,14 @@ def test_the_command_and_plain_papermill_can_stop_a_roll_out(past, tmp_path):
     assert plain.returncode == 1
     assert "Regression. Of 8 simulated GPUs: 1 slower, 7 unchanged." in plain.stderr
     assert "550.90" in (tmp_path / "out.ipynb").read_text()
+
+
+def test_the_notebook_with_its_defaults_says_in_one_line_what_to_set(tmp_path):
+    notebook = [BIN / "papermill", ROOT / "notebooks" / "compare.ipynb", tmp_path / "out.ipynb", "-p", "local", "true"]
+    assert subprocess.run(notebook, capture_output=True, check=False).returncode == 1
+    cells = nbformat.read(tmp_path / "out.ipynb", 4).cells
+    (error,) = (output for cell in cells for output in cell.get("outputs", []) if output.output_type == "error")
+    assert error.traceback == ["UsageError: name the campaigns before and after: `gpuwb history` lists them"]
 
 
 def test_new_cards_too_few_to_compare_leave_the_answer_open(past, here):

@@ -105,6 +105,7 @@ def test_an_event_reads_back_in_every_dialect(wb, sandbox, node, view, dialect):
     rows = wb.events().query("node == @name")
     assert sorted(zip(rows["gpu"], rows["result"], strict=True)) == [(0, "success"), (1, "failure")]
     assert set(zip(rows["trigger"], rows["recipe"], strict=True)) == {("manual", "mem")}
+    assert {*rows["source"], *wb.timeline(nodes=[name]).table()["source"]} == {"gpuwb"}
 
 
 def test_the_longest_names_still_give_valid_labels_and_events(wb, node, view, tmp_path):

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -229,7 +230,9 @@ def test_one_pass_through_the_notebook(wb, sandbox, rack, tmp_path):
         watch_reported({"config": "absent.json"}, None, sys.stderr)
     (row,) = rows("watch", "--once", "-l", rack.selector, "--report", "w.html", status=1)
     assert (row["node"], row["gpu"], row["verdict"], row["trigger"]) == (name, 1, "fail", AUTO.lower())
-    assert row["uuid"] in (tmp_path / "w.html").read_text()
+    page = (tmp_path / "w.html").read_text()
+    assert row["uuid"] in page
+    assert re.search(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC", page.partition("<h1")[2].partition("<h2")[0])
 
 
 def test_fail_on_warn_makes_a_warning_exit_1_in_watch_run_and_attach(wb, sandbox, rack):

@@ -19,7 +19,7 @@ from gpuwb.views.html.report_files import report_path
 from gpuwb.views.html.style import LOOKS
 from gpuwb.views.html.tables import CARD, Table
 from gpuwb.workbench.handles.launch import known_plan
-from gpuwb.workbench.handles.results import Outlines, Result
+from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.frames import rows_of
 
 PERIODS = (("Last day", 1), ("Last week", 7), ("Last 30 days", 30), ("Last year", 365))
@@ -104,7 +104,7 @@ class Archive:
             records, outlined = records_to_show(history, [spec for step in plan.steps for spec in plan.specs(step)])
             if len(records) == len(plan.all_runs()):
                 by_node = sorted(records, key=lambda record: record.node)
-                result = Result(plan, by_node, history.events(name), outlines=Outlines(outlined, history))
+                result = Result(plan, by_node, history.events(name), history=history, outlined=outlined)
                 return result, result.show().blocks
             why = f"Only {len(records):,} of this campaign's {len(plan.all_runs()):,} runs have reported"
         rows = sorted(

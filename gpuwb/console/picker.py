@@ -38,7 +38,7 @@ class Picker:
         self._picked: set[str] = set()
         self._is_bulk = self._is_drawing = False
         self._listeners: list[Action] = []
-        self._search = parts.field("Search", "name, model, rack or any label")
+        self._search = parts.field("Search", "name, model or label")
         self._selector = parts.field("Label selector", "rack=r17", continuous_update=False)
         self._show_only, self._group_by = parts.choice("Show", _STATES.keys()), parts.choice("Group by", [_UNGROUPED])
         self._map, self._clicked = widgets.HTML(), widgets.Text(layout={"display": "none"}).add_class("clicked")

@@ -13,7 +13,7 @@ from gpuwb.health.status.node import NodeStatus
 from gpuwb.model.gpus.identity import same_gpu
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import Gpu
-from gpuwb.model.results.rows import Row
+from gpuwb.model.results.rows import Row, diagnosis_of
 from gpuwb.model.results.verdicts import Verdict
 
 _MOST_EPISODES = 5
@@ -107,7 +107,8 @@ def _suspect(status: GpuStatus, past: Past) -> Suspect:
 def _episodes(results: list[Row], incidents: list[Entry], shown: set[str]) -> Iterator[tuple[datetime, str]]:
     for row in results:
         if Verdict(row["verdict"]).is_failure and row["run"] not in shown:
-            yield row["time"], f"{outcome_text(row['recipe'], row['verdict'])} on {row['node']}: {row['reason']}"
+            outcome = outcome_text(row["recipe"], row["verdict"])
+            yield row["time"], f"{outcome} on {row['node']}: {diagnosis_of(row['reason'] or '')}"
     for entry in incidents:
         if entry.happening is Happening.UNHEALTHY:
             yield entry.time, f"unhealthy on {entry.node}: {entry.why}"

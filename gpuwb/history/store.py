@@ -195,6 +195,9 @@ class History:
             for row, result in zip(rows, checked, strict=True)
         ]
 
+    def has_failed_before(self, uuid: str, time: datetime) -> bool:
+        return any(row["time"] < time and Verdict(row["verdict"]).is_failure for row in self.results(uuid=uuid))
+
     def readings(self, **filters: Any) -> list[Reading]:
         """Oldest first. The filters are those of `results`, and `uuids` and `device`."""
         where, values = _where(**filters)

@@ -116,7 +116,11 @@ class Triage:
         names = {"UUID": gpu.uuid, "Serial": gpu.serial, "PCI": gpu.pci, "Model": gpu.model}
         evidence = [f"{item.source}: {item.text} [{self._age(item, suspect.since)}]" for item in health.findings]
         unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "no fault in this history"
-        before = [f"yes, {suspect.earlier} in all", *suspect.episodes] if suspect.earlier else [unrecorded]
+        before = (
+            [f"faults and incidents in this history: {suspect.earlier}", *suspect.episodes]
+            if suspect.earlier
+            else [unrecorded]
+        )
         return [
             *_labelled("Evidence", evidence),
             *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),

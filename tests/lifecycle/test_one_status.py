@@ -283,8 +283,10 @@ def test_each_next_step_leads_on_until_the_node_is_back_in_service(wb, sandbox, 
     assert (step().startswith("GPU 1: Reset the GPU"), retest in step()) == (True, True)
     sandbox.reboot(name)
     assert step() == f"GPU 1: The node has been rebooted since. Run {retest}."
-    assert {row["recipe"] for row in rows("retest", name, "--release", status=1)} == {"mem", "acceptance"}
-    assert (marks(view, name), f"Have it replaced. `gpuwb evidence {uuid}`" in step()) == (("fail", True), True)
+    retested = rows("retest", name, "--release", status=1)
+    assert {row["recipe"] for row in retested} == {"mem", "acceptance"}
+    assert {"have it replaced" in row["next_step"] for row in retested if row["verdict"] == "fail"} == {True}
+    assert (marks(view, name), f"have it replaced. `gpuwb evidence {uuid}`" in step()) == (("fail", True), True)
     sandbox.replace(name, 1)
     assert (statuses(name), retest in step()) == (["passed", "untested"], True)
     done = run_command("retest", name, "--release")

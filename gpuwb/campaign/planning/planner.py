@@ -157,7 +157,7 @@ def plan_nodes(
         step = _with_route(cluster, _with_chosen_gpus(step, gpu_node, status, tenants), gpu_node, request.route)
         if status and status.open_failures and not request.retest:
             diagnosis = diagnosis_of(status.row()["reason"])
-            recipes.warn([f"node {name} has an open failure. {diagnosis}. `gpuwb triage {name}` says what to do"])
+            recipes.warn([f"{name} has an open failure. {diagnosis}. See `gpuwb triage {name}`."])
         if on_gpus and gpu_node and (too_many := _too_many(gpu_node)):
             steps.append(replace(step, inventory=Inventory(), skip=too_many))
         else:

@@ -1,14 +1,15 @@
 """The one next step for a GPU. Each names its command and leads on: test, quarantine, repair, retest, release."""
 
 import shlex
-from datetime import timedelta
+from collections.abc import Callable
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from gpuwb.health.rules.findings import State
 from gpuwb.health.status.facts import GpuFacts, NodeFacts
 from gpuwb.model.judging.measurements import RESET_OR_REBOOT
-from gpuwb.model.results.records import Gpu, Record
+from gpuwb.model.results.records import Gpu, GpuResult, Record
 
 # An exporter gives no time, so a pass is taken to be of the present incident only for so long.
 _PASS_HOLDS = timedelta(days=1)
@@ -23,7 +24,7 @@ def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
     if gpu.not_retested:
         return f"It has not passed {gpu.not_retested[0].recipe} since it failed. Run {_retest(gpu, node)}."
     if gpu.has_repeated_incidents:
-        return f"{_quarantine(node)}It keeps turning unhealthy. {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
+        return f"{_quarantine(node)}It keeps turning unhealthy: {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
     if node.quarantine:
         return f"The node is quarantined. When it is repaired, run {_retest(gpu, node)}."
     if gpu.warnings and gpu.health.state is not State.WARNING:
@@ -32,17 +33,19 @@ def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
     return gpu.health.next_step
 
 
-def with_way_back(record: Record, *, in_cluster: bool) -> Record:
-    """For showing a run. A record says how to repair a GPU, and cannot know what is to follow."""
+def with_way_back(record: Record, has_failed_before: Callable[[str, datetime], bool], *, in_cluster: bool) -> Record:
+    """For showing a run. A record says how to repair a GPU, and cannot know what went before or is to follow."""
     if not record.verdict.is_failure:
         return record
     first = f"Keep new pods off the node, if it is not quarantined: `gpuwb quarantine {record.node}`. " * in_cluster
     then = f"Then run `gpuwb retest {record.node} --release`." if in_cluster else "Then test it again."
-    rows = (
-        replace(row, next_step=f"{first}{row.next_step or RESET_OR_REBOOT} {then}") if row.verdict.is_failure else row
-        for row in record.gpus
-    )
-    return replace(record, gpus=tuple(rows))
+
+    def with_step(row: GpuResult) -> GpuResult:
+        is_again = row.gpu.uuid and has_failed_before(row.gpu.uuid, record.started)
+        repair = _after_another_failure(row.gpu, row.next_step) if is_again else row.next_step or RESET_OR_REBOOT
+        return replace(row, next_step=f"{first}{repair} {then}")
+
+    return replace(record, gpus=tuple(with_step(row) if row.verdict.is_failure else row for row in record.gpus))
 
 
 def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
@@ -52,12 +55,11 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
     if all(outcome.is_retested for _, outcome in gpu.failures if outcome.is_open) and not node.is_local:
         return (
             f"It has passed {failure.recipe} since, but such a fault can come and go. If it was repaired, run "
-            f"{_retest(gpu, node)}, or `gpuwb release {node.name}`. If not: {_replace(gpu.health.gpu)}"
+            f"{_retest(gpu, node)}, or `gpuwb release {node.name}`. If not, {_replace(gpu.health.gpu)}"
         )
     boot_id = failure.boot_id or (node.quarantine.boot_id if node.quarantine else None)
     if gpu.times_failed > 1:
-        repair = f"It has failed {gpu.times_failed} times. If it was reset or repaired in between: "
-        repair += _replace(gpu.health.gpu)
+        repair = _after_another_failure(gpu.health.gpu, failure.next_step)
     elif failure.node != node.name and not node.is_local:
         test = f"It failed in {failure.node}. If it fails here too, the card is at fault: `gpuwb retest {node.name}`."
         return _quarantine(node) + test
@@ -67,6 +69,11 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
         repair = failure.next_step or RESET_OR_REBOOT
     is_withdrawn = node.withdrawn and gpu.health.state is State.UNHEALTHY
     return f"{_quarantine(node)}{repair} {f'{_RETURN} ' if is_withdrawn else ''}{_then_retest(gpu, node)}"
+
+
+def _after_another_failure(gpu: Gpu, repair: str) -> str:
+    again = f"It has failed more than once. If it was reset or repaired in between, {_replace(gpu)}"
+    return f"{again} Otherwise: {repair or RESET_OR_REBOOT}"
 
 
 def _while_unhealthy(gpu: GpuFacts, node: NodeFacts) -> str:
@@ -84,7 +91,7 @@ def _quarantine(node: NodeFacts) -> str:
 
 def _replace(gpu: Gpu) -> str:
     evidence = f" `gpuwb evidence {shlex.quote(gpu.uuid)}` writes the archive for the vendor." if gpu.uuid else ""
-    return f"Have it replaced.{evidence}"
+    return f"have it replaced.{evidence}"
 
 
 def _then_retest(gpu: GpuFacts, node: NodeFacts) -> str:

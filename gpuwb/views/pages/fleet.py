@@ -119,7 +119,8 @@ def _story(row: Row) -> str:
     first, last = (diagnosis_of(row[key]) for key in ("first_reason", "reason"))
     if row["failures"] == 1:
         return last
-    return f"{first}. It failed {row['failures']} times, last on {minute(row['last_failed'])} UTC: {last}."
+    story = f"{first}. It failed {row['failures']} times, last on {minute(row['last_failed'])} UTC"
+    return f"{story}." if last == first else f"{story}: {last}."
 
 
 def _closing(row: Row) -> str:

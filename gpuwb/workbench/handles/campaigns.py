@@ -185,7 +185,7 @@ class Campaign:
         publish_records(execution.history.records(execution.plan.all_runs()) if broke else execution.records())
         # A local run has no Events, and its result must come even from a history that cannot be read.
         events = execution.history.events(self.id) if self._launch.connection.remote and not broke else []
-        return Result(execution.plan, execution.records(), events, broke=broke)
+        return Result(execution.plan, execution.records(), events, broke=broke, history=execution.history)
 
 
 def cancelling(connection: Connection, campaign: str | None) -> Campaign:

@@ -15,7 +15,7 @@ from gpuwb.errors import UsageError
 from gpuwb.history.outlines import records_to_show
 from gpuwb.history.store import History
 from gpuwb.lifecycle.listeners import listeners_for
-from gpuwb.workbench.handles.results import Outlines, Result
+from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.connection import Connection
 
 _log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Launch:
         found, outlined = records_to_show(history, [spec for step in data.steps for spec in data.specs(step)])
         records = complete_records(data, found, UNFINISHED if is_unfinished else reason, broke=not is_unfinished)
         events = history.events(campaign) if self.connection.remote else []
-        return Result(data, records, events, outlines=Outlines(outlined, history))
+        return Result(data, records, events, history=history, outlined=outlined)
 
 
 def known_plan(cluster: Cluster | None, history: History, campaign: str) -> PlanData | None:

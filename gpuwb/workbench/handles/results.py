@@ -1,8 +1,7 @@
 """A finished campaign."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
 import pandas as pd
 
@@ -23,13 +22,6 @@ from gpuwb.workbench.options.frames import frame
 _MOST_DETAILED_RUNS = 3
 
 
-class Outlines(NamedTuple):
-    """The runs whose records are only outlines, and where the whole ones are."""
-
-    runs: set[str]
-    history: History
-
-
 class Result(Document):
     """Displays itself in a notebook. Each `show_` method gives one part of the report."""
 
@@ -41,10 +33,15 @@ class Result(Document):
         *,
         dry_run: bool = False,
         broke: str | None = None,
-        outlines: Outlines | None = None,
+        history: History | None = None,
+        outlined: Collection[str] = (),
     ) -> None:
-        self._plan, self._dry_run, self._broke, self._outlines = plan, dry_run, broke, outlines
-        self._records = [with_way_back(record, in_cluster=bool(plan.context and plan.on_gpus)) for record in records]
+        self._plan, self._dry_run, self._broke = plan, dry_run, broke
+        # The runs whose records are only outlines, and where the whole ones are.
+        self._outlined, self._history = outlined, history if outlined else None
+        failed_before = history.has_failed_before if history else lambda *_: False
+        in_cluster = bool(plan.context and plan.on_gpus)
+        self._records = [with_way_back(record, failed_before, in_cluster=in_cluster) for record in records]
         nodes = {step.node for step in plan.steps}
         self._events = [event for event in events if event.node in nodes]
 
@@ -143,9 +140,9 @@ class Result(Document):
         return "".join(block.as_html() for block in self.show_verdict().blocks)
 
     def _whole(self, records: Sequence[Record]) -> Iterator[Record]:
-        outlines = self._outlines
+        history = self._history
         for record in records:
-            yield from outlines.history.records([record.run]) if outlines and record.run in outlines.runs else [record]
+            yield from history.records([record.run]) if history and record.run in self._outlined else [record]
 
     def _titled(self, title: str, *blocks: Block) -> Panel:
         return Panel(heading(title, simulated=self._records[0].simulated), *blocks)

@@ -128,7 +128,8 @@ class Watch:
 
     def _finish(self, execution: Execution) -> None:
         records, campaign = execution.records(), execution.plan.campaign
-        shown = [with_way_back(record, in_cluster=bool(execution.plan.context)) for record in records]
+        failed_before, in_cluster = execution.history.has_failed_before, bool(execution.plan.context)
+        shown = [with_way_back(record, failed_before, in_cluster=in_cluster) for record in records]
         self._records += shown
         for row in (row for record in shown for row in result_rows(record)):
             self._say(_sentence(row))
@@ -148,7 +149,8 @@ class Watch:
         path = report_path(f"{self._options.reports}/" if self._options.reports else None, campaign)
         if self._options.duration is None:
             _keep_latest_reports(path.parent, MOST_REPORTS - 1)
-        page = Result(execution.plan, execution.records(), execution.history.events(campaign)).report(path)
+        history = execution.history
+        page = Result(execution.plan, execution.records(), history.events(campaign), history=history).report(path)
         self._say(f"Report: {page}")
         publish_reports(page)
 

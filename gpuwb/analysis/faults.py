@@ -63,10 +63,11 @@ def find_faults(history: History, device: Backend, entries: Sequence[Entry], pre
     """Oldest first. Failures of one GPU with no fix between them are one fault."""
     faults = list(_recorded(history, device, entries, present.logs))
     latest = {_key(fault.gpu.uuid, fault.node, fault.gpu.index): fault for fault in faults}
+    left = {log.key: node.facts for node in present.nodes for log in node.removed}
+    for fault in faults:
+        if (last := left.get(fault.gpu.uuid or "")) and not fault.is_settled:
+            fault.end = _End(last.now, f"the GPU is no longer in {last.name}", REMOVED)
     for node in present.nodes:
-        for log in node.removed:
-            if (fault := latest.get(log.key)) and not fault.is_settled:
-                fault.end = _End(node.facts.now, f"the GPU is no longer in {node.facts.name}", REMOVED)
         for gpu in (gpu for gpu in node.gpus if gpu.facts.failures):
             first = gpu.facts.failures[0][0]
             faults += _as_it_is_now(latest.get(_key(first.uuid, first.node, first.index)), gpu, node.facts.name)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuwb.automation.notebooks import ABANDONED, run_notebook
 from gpuwb.automation.parameters import Parameters
 from gpuwb.config.options import WatchOptions
-from gpuwb.errors import ClusterError, GpuwbError
+from gpuwb.errors import GpuwbError
 from gpuwb.files.writing import replace_file
 from gpuwb.model.names import dated, shorten
 from gpuwb.model.results.verdicts import Verdict
@@ -22,7 +22,7 @@ from gpuwb.views.html.report_files import report_path
 from gpuwb.workbench.facade import connection_of
 from gpuwb.workbench.handles.campaigns import launch_of
 from gpuwb.workbench.handles.documents import Analysis
-from gpuwb.workbench.handles.launch import Launch
+from gpuwb.workbench.handles.launch import Launch, after_retest
 from gpuwb.workbench.handles.published import publish_reports
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.handles.watch import Watch, WatchSummary
@@ -40,10 +40,12 @@ class Reported:
     problem: str | None
     # What else to say: each node's status after a retest, or that tests are still running.
     afterword: Sequence[str] = ()
+    # Whether a node that was to be released was not.
+    is_held: bool = False
 
     @property
     def exit_status(self) -> int:
-        return self.result.exit_status or (Verdict.ERROR.exit_status if self.problem else 0)
+        return self.result.exit_status or (Verdict.ERROR.exit_status if self.problem or self.is_held else 0)
 
 
 def run_reported(
@@ -74,7 +76,9 @@ def run_reported(
         return Reported(result, path, None, _still_running(launch))
     result = plan.run(dry_run=True) if parameters.dry_run else launch.outcome(problem)
     is_retest = (given.get("retest") or launch.data.release_as_of) and not (problem or parameters.dry_run)
-    return Reported(result, path, problem, _statuses(launch) if is_retest else ())
+    sentences, is_held = after_retest(launch.connection, launch.data) if is_retest else ([], False)
+    # What has happened to a node since is no part of a finished campaign's result.
+    return Reported(result, path, problem, sentences, is_held and not launch.is_finished)
 
 
 def _still_running(launch: Launch) -> list[str]:
@@ -87,14 +91,6 @@ def _still_running(launch: Launch) -> list[str]:
         f"To stop them:    gpuwb cancel {campaign} {where}",
         f"To follow them:  gpuwb attach {campaign} {where}",
     ]
-
-
-def _statuses(launch: Launch) -> list[str]:
-    try:
-        statuses = launch.connection.statuses([step.node for step in launch.data.steps])
-    except ClusterError as error:
-        return [f"warning: cannot tell whether the nodes are back in service: {error}"]
-    return [status.sentence() for status in statuses.by_node.values()]
 
 
 def _report_each_node(nodes: list[str], values: dict[str, Any], whole: Path) -> str | None:

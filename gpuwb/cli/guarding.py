@@ -50,7 +50,8 @@ def watch(
         print_results(watch_for_ever(values, report, sys.stderr).table(), output)
         return
     summary, page = watch_reported(values, report, sys.stderr)
-    print_results(summary.rows, output)
+    if summary.rows or output is not Format.TABLE:
+        print_results(summary.rows, output)
     say(summary.sentence)
     say(f"Report: {page}")
     raise typer.Exit(1 if fail_on.fails(row["verdict"] for row in summary.rows) else summary.exit_status)

@@ -49,13 +49,16 @@ def print_results(results: "pd.DataFrame | Sequence[Row]", output: Format) -> No
     )
     if urgent:
         _print_table([row | {"reason": diagnosis_of(row["reason"])} for row in urgent], RESULT_BRIEF)
-    steps: dict[tuple[str, str], list[str]] = {}
+    steps: dict[tuple[str, str], list[int | None]] = {}
     for row in (row for row in rows if row["next_step"]):
-        steps.setdefault((row["node"], row["next_step"]), []).append("?" if row["gpu"] is None else str(row["gpu"]))
+        steps.setdefault((row["node"], row["next_step"]), []).append(row["gpu"])
     for (node, step), gpus in steps.items():
-        print(printable(f"Next step for {node}, GPU {', '.join(dict.fromkeys(gpus))}: {step}"))
+        indexes = ", ".join(str(gpu) for gpu in dict.fromkeys(gpus) if gpu is not None)
+        print(printable(f"Next step for {node}{f', GPU {indexes}' if indexes else ''}: {step}"))
     if passed := len(rows) - len(urgent):
-        print(f"{passed:,}{' more' if urgent else ''} passed.")
+        recipes = len({row["recipe"] for row in rows})
+        each = f" (a result for each GPU in each of {recipes} recipes)" if recipes > 1 else ""
+        print(f"{passed:,}{' more' if urgent else ''} passed{each}.")
 
 
 def print_rows(rows: Sequence[Row], columns: Sequence[str], output: Format, brief: Sequence[str] | None = None) -> None:

@@ -6,11 +6,11 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwb.health.rules.findings import State
+from gpuwb.health.rules.findings import GpuHealth, State
 from gpuwb.health.rules.observations import filled
 from gpuwb.health.status.gpu import GpuStatus, outcome_text
 from gpuwb.health.status.node import NodeStatus
-from gpuwb.model.gpus.identity import same_gpu
+from gpuwb.model.gpus.identity import as_now_in, same_gpu
 from gpuwb.model.results.journal import Entry, Happening
 from gpuwb.model.results.records import Gpu
 from gpuwb.model.results.rows import Row, diagnosis_of
@@ -22,8 +22,8 @@ _MOST_EPISODES = 5
 class Past(Struct, frozen=True):
     """What a history remembers."""
 
-    # The cards that tests have seen, which know more of themselves than an exporter does.
-    cards: Sequence[Gpu] = ()
+    # Each card as its last test saw it, which is more than an exporter knows, and the node of that test.
+    cards: Sequence[tuple[Gpu, str]] = ()
     entries: Sequence[Entry] = ()
     # A card's results by its UUID, on whatever node, oldest first.
     results: Callable[[str], list[Row]] = lambda _: []
@@ -53,7 +53,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
 
 
 def assess(status: NodeStatus, pods: Sequence[str], past: Past) -> Assessment:
-    named = (replace(gpu, health=replace(gpu.health, gpu=_named(gpu.health.gpu, past.cards))) for gpu in status.gpus)
+    named = (replace(gpu, health=replace(gpu.health, gpu=_named(gpu.health, past.cards))) for gpu in status.gpus)
     status = replace(status, gpus=tuple(named))
     ranked = sorted(status.gpus, key=lambda gpu: (gpu.status.rank, gpu.health.gpu == Gpu()))
     state = min((gpu.health.state for gpu in status.gpus), key=lambda state: state.rank)
@@ -75,10 +75,14 @@ def _with_no_fault(status: NodeStatus, state: State) -> str:
     return f"No health source reports on this node's GPUs. Test it: {command}."
 
 
-def _named(gpu: Gpu, cards: Sequence[Gpu]) -> Gpu:
-    same = [card for card in cards if card.uuid == gpu.uuid] if gpu.uuid else []
-    same = same or [card for card in cards if gpu.serial and same_gpu(card, gpu)]
-    return filled(replace(gpu, uuid=same[0].uuid), replace(same[0], index=None)) if len(same) == 1 else gpu
+def _named(health: GpuHealth, cards: Sequence[tuple[Gpu, str]]) -> Gpu:
+    gpu = health.gpu
+    same = [(card, node) for card, node in cards if card.uuid == gpu.uuid] if gpu.uuid else []
+    same = same or [(card, node) for card, node in cards if gpu.serial and same_gpu(card, gpu)]
+    if len(same) != 1:
+        return gpu
+    recorded = as_now_in(*same[0], health.node, gpu.index)
+    return filled(replace(gpu, uuid=recorded.uuid), replace(recorded, index=None))
 
 
 def _suspect(status: GpuStatus, past: Past) -> Suspect:

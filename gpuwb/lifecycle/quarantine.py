@@ -61,7 +61,7 @@ def quarantine_failed(cluster: Cluster, record: Record, most: int) -> None:
 
 
 def quarantine_within(
-    cluster: Cluster, node: Node, entry: Entry, most: int, only_if: Callable[[Node], bool]
+    cluster: Cluster, node: Node, entry: Entry, most: int, only_if: Callable[[Node], bool], because: str = ""
 ) -> str | None:
     """Up to `most` nodes in the cluster. Returns what to warn of, if the cap was reached."""
     with room_for(cluster, entry.node, most) as has_room:
@@ -72,7 +72,7 @@ def quarantine_within(
     if is_new:
         blocked = ", ".join(_blocked(node, _daemon_sets(cluster.api)))
         note = f"; these DaemonSets do not tolerate the taint: {blocked}" if blocked else ""
-        _log.warning("node %s is quarantined%s%s", entry.node, " again" if entry.since else "", note)
+        _log.warning("node %s is quarantined%s%s", entry.node, because, note)
     return None
 
 

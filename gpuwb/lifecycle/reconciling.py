@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes.node_labels import Patch, change_node, status_patch
-from gpuwb.health.status.node import NodeStatus
+from gpuwb.health.status.node import NodeStatus, gpu_name
 from gpuwb.lifecycle.quarantine import quarantine_entry, quarantine_within, who_am_i
 from gpuwb.lifecycle.statuses import Statuses
 from gpuwb.model.results.journal import Entry, Happening
@@ -28,11 +28,19 @@ def restore_quarantines(statuses: Statuses, most: int, *, quarantines_failed: bo
     With `quarantines_failed`, a node in which a failed card turns up is quarantined even if its last one was not.
     """
     warnings = []
-    for name, status in statuses.by_node.items():
+    # If the cap leaves room for only some, those with a failed GPU get it.
+    for name, status in sorted(statuses.by_node.items(), key=lambda item: not item[1].open_failures):
         node = statuses.sources[name]
         if not status.facts.quarantine and (entry := _owed(statuses, node, status, quarantines_failed)):
-            warnings.append(quarantine_within(statuses.cluster, node, entry, most, lambda _: True))
+            warnings.append(quarantine_within(statuses.cluster, node, entry, most, lambda _: True, _why(status)))
     return list(filter(None, warnings))
+
+
+def _why(status: NodeStatus) -> str:
+    for gpu in status.gpus:
+        for failure in (failure for failure in gpu.facts.open_failures if failure.node not in ("", status.facts.name)):
+            return f", because its {gpu_name(gpu.health.gpu)} failed {failure.recipe} in {failure.node}"
+    return " again, because its Node object was recreated"
 
 
 def _is_up_to_date(node: Node, status: NodeStatus) -> bool:

@@ -1,5 +1,6 @@
 """Letting a node back into service: lifting its quarantine, and closing the failures of the cards that it holds."""
 
+import logging
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -9,14 +10,16 @@ from gpuwb.cluster.client import keys
 from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes.node_labels import Patch, change_node, status_patch
 from gpuwb.cluster.results.journal import write_entry
-from gpuwb.health.status.node import NodeStatus
+from gpuwb.health.status.node import NodeStatus, gpu_name
 from gpuwb.lifecycle.quarantine import new_entry, who_am_i
 from gpuwb.lifecycle.statuses import Statuses
-from gpuwb.model.nodes.failures import passes_of
+from gpuwb.model.nodes.failures import OpenFinding, passes_of
 from gpuwb.model.nodes.taints import QUARANTINE
 from gpuwb.model.results.journal import Happening
 from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import Row
+
+_log = logging.getLogger(__name__)
 
 RELEASE_COLUMNS = ("node", "result", "who", "why", "cleared", "verdict", "status", "next_step")
 
@@ -32,15 +35,20 @@ def release_retested(statuses: Statuses, records: Sequence[Record], planned: dat
         own = [record for record in records if record.node == name]
         quarantine = status.facts.quarantine or statuses.markings.get(name)
         is_new = quarantine and quarantine.happening is Happening.QUARANTINED and quarantine.began > planned
-        if own and not is_new and _has_passed(status, own):
+        if not own or is_new or not _has_passed(status, own):
+            continue
+        if missed := _not_retested(status, own):
+            found = f"one of its GPUs turned out to have failed {missed[0].recipe} in {missed[0].node}"
+            _log.warning("node %s is not released: %s. Run `gpuwb retest %s --release` again.", name, found, name)
+        else:
             recipes = " and ".join(record.case.recipe for record in own)
             release(statuses, [statuses.sources[name]], f"passed {recipes}, in campaign {own[0].campaign}")
 
 
 def is_ready_for_retest(status: NodeStatus) -> bool:
-    """Whether a quarantined node has been rebooted or given a new card. A wrong answer waits for a person."""
+    """Whether a quarantined node has been rebooted or given a new card."""
     node, failures = status.facts, status.open_failures
-    if node.quarantine is None or node.withdrawn or any(failure.may_be_wrong_answer for failure in failures):
+    if node.quarantine is None or node.withdrawn:
         return False
     if failures:
         return all(node.has_rebooted_since(failure.boot_id or node.quarantine.boot_id) for failure in failures)
@@ -48,11 +56,24 @@ def is_ready_for_retest(status: NodeStatus) -> bool:
     return bool(has_new_card) or node.has_rebooted_since(node.quarantine.boot_id)
 
 
+def needs_a_person(status: NodeStatus) -> str | None:
+    """Why one pass is not enough to release the node: these faults come and go."""
+    for gpu in status.gpus:
+        if any(failure.may_be_wrong_answer for failure in gpu.facts.open_failures):
+            return f"{gpu_name(gpu.health.gpu)} has given wrong answers"
+        if gpu.facts.has_repeated_incidents:
+            return f"{gpu_name(gpu.health.gpu)} keeps turning unhealthy"
+    return None
+
+
 def _has_passed(status: NodeStatus, records: Sequence[Record]) -> bool:
+    return all(any(one.uuid is None for one in passes_of(record, status.tests.count)) for record in records)
+
+
+def _not_retested(status: NodeStatus, records: Sequence[Record]) -> list[OpenFinding]:
     passes = [one for record in records for one in passes_of(record, status.tests.count)]
     # Of a failure that has no run, only the label is left, and no recipe is known.
-    is_retested = all(any(one.retests(failure) for one in passes) for failure in status.open_failures if failure.run)
-    return is_retested and sum(one.uuid is None for one in passes) == len(records)
+    return [item for item in status.open_failures if item.run and not any(one.retests(item) for one in passes)]
 
 
 def _release(statuses: Statuses, node: Node, who: str, why: str, dry_run: bool) -> Row:

@@ -39,7 +39,7 @@ from gpuwb.history.sync import sync
 from gpuwb.lifecycle.listeners import listeners_for
 from gpuwb.lifecycle.pruning import prune
 from gpuwb.lifecycle.reconciling import reconcile, restore_quarantines
-from gpuwb.lifecycle.releasing import is_ready_for_retest
+from gpuwb.lifecycle.releasing import is_ready_for_retest, needs_a_person
 from gpuwb.lifecycle.statuses import Statuses, read_statuses
 from gpuwb.model.names import digest
 from gpuwb.model.nodes.incidents import Incidents
@@ -233,6 +233,11 @@ class FleetWatcher(Watcher):
     def _other_test(self, health: NodeHealth) -> Execution | None:
         source, status = self._nodes[health.node].source, self._known.get(health.node)
         if self.settings.auto_release and status and is_ready_for_retest(status):
+            if why := needs_a_person(status):
+                self._warn(
+                    f"node {health.node} is not released automatically: {why}. See `gpuwb triage {health.node}`."
+                )
+                return None
             repair = digest(f"{source.metadata.uid} {status.facts.boot_id} {[log.key for log in status.removed]}")
             request = replace(self._request(Choice()), nodes=(health.node,), retest=True, release=True)
             return self._attempt(f"retest-{repair}", request, source)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuwb.analysis import comparison
 from gpuwb.analysis.faults import Present
-from gpuwb.analysis.fleet import Review, review
+from gpuwb.analysis.fleet import review
 from gpuwb.analysis.life import life_of
 from gpuwb.analysis.outliers import STATES, outlier_rows, place_all
 from gpuwb.analysis.timeline import gap_rows, timeline_rows
@@ -113,7 +113,9 @@ class Analyses:
         slow = _outlier_rows(history, backend, min(since, until - timedelta(days=_OUTLIER_DAYS)), scope)
         events = _timeline(history, since, until, backend is Backend.SIM) if self._connection.remote else None
         caveats = [*gaps, *left_out, *self._scope_caveats(scope)]
-        caveats += _beyond_the_history(found, scope, events.events) if scope and events else []
+        if scope and events:
+            recorded = {row["node"] for row in found.faults} | {item.node for item in history.failures(backend)}
+            caveats += _beyond_the_history(recorded, scope, events.events)
         return Analysis(fleet.report(found, slow, events, racks, self._facts(since, until), caveats), "faults")
 
     def timeline(
@@ -244,10 +246,10 @@ def _choose_device(connection: Connection, history: History, device: str | None)
     return chosen, [caveat] if others else []
 
 
-def _beyond_the_history(found: Review, scope: Scope, events: Sequence[Row]) -> list[Caveat]:
+def _beyond_the_history(recorded: set[str], scope: Scope, events: Sequence[Row]) -> list[Caveat]:
     """The failures that nodes and Events show, and no record does."""
     failed = {row["node"] for row in events if row["reason"] in _FAILURES and row["node"] in scope.counts}
-    unrecorded = failed - {row["node"] for row in found.faults}
+    unrecorded = failed - recorded
     warning = Verdict.WARN, "no open fault, but warnings"
     problems = (
         ("In quarantine", scope.quarantined, Verdict.WARN, "no open fault, but nodes in quarantine"),

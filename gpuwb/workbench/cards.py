@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpuwb.health.rules.findings import GpuHealth
 from gpuwb.health.status.gpu import GpuStatus, Status
 from gpuwb.health.status.node import NodeStatus
 from gpuwb.history.store import LatestVerdict
+from gpuwb.model.gpus.identity import as_now_in
 from gpuwb.model.results.records import Gpu
 from gpuwb.model.results.rows import Row
 
@@ -19,11 +21,12 @@ def card_rows(statuses: Iterable[NodeStatus], tested: Sequence[LatestVerdict]) -
             gpu = one.health.gpu
             latest = by_name.get(gpu.uuid or "") or by_name.get(gpu.serial or "")
             if gpu != Gpu() or one.health.state.is_fault:
-                yield {"node": status.facts.name, "gpu": gpu.index} | _identity(gpu, latest) | _status(one)
+                yield {"node": status.facts.name, "gpu": gpu.index} | _identity(one.health, latest) | _status(one)
 
 
-def _identity(gpu: Gpu, latest: LatestVerdict | None) -> Row:
-    recorded = latest.gpu if latest else Gpu()
+def _identity(health: GpuHealth, latest: LatestVerdict | None) -> Row:
+    gpu = health.gpu
+    recorded = as_now_in(latest.gpu, latest.node, health.node, gpu.index) if latest else Gpu()
     identity = {name: getattr(recorded, name) or getattr(gpu, name) for name in _IDENTITY}
     today = {name: value for name in ("pci", "driver") if (value := getattr(gpu, name))}
     return identity | today | ({"last_tested": latest.time, "simulated": latest.simulated} if latest else {})

@@ -21,6 +21,7 @@ from gpuwb.health.fleet import Sources, pods_for_health
 from gpuwb.health.rules.findings import HEALTH_COLUMNS, GpuHealth, HealthFinding, NodeHealth, State, health_rows
 from gpuwb.health.saved import read_saved
 from gpuwb.health.sources.machine import read_machine
+from gpuwb.health.status.gpu import GpuStatus, outcome_text
 from gpuwb.health.status.node import NodeStatus, gpu_name, quarantine_columns
 from gpuwb.health.triage import Assessment, Past, Suspect, assess
 from gpuwb.history.database import HistoryError
@@ -97,10 +98,13 @@ class Triage:
     def _sections(self) -> Iterator[_Section]:
         found, status = self._assessment, self._assessment.status
         states = [gpu.health.state for gpu in status.gpus if gpu.health.gpu != Gpu()]
+        unnamed = [gpu.health.state for gpu in status.gpus if gpu.health.gpu == Gpu() and gpu.health.state.is_fault]
         counts = [f"{states.count(state)} {state}" for state in State if state in states]
+        counts += ["and a fault that names no GPU"] if counts and unnamed else []
         lines = [("Next step", found.next_step), ("GPUs", ", ".join(counts) or "none is identified")]
         # A faulty GPU's status heads its own section.
         lines += [] if found.suspects else [("Status", status.status.value)]
+        lines += _labelled("Last test", [_lone_error(gpu) for gpu in status.gpus if len(gpu.facts.errors) == 1])
         lines += [("Node", "; ".join(self._node_notes))] if self._node_notes else []
         if quarantine := status.facts.quarantine:
             by = f"by {quarantine.who or 'someone unknown'} at {quarantine.began:%Y-%m-%d %H:%M} UTC"
@@ -191,7 +195,7 @@ class Diagnosis:
     def _past(self) -> Past:
         try:
             history = self._connection.synced_history()
-            cards = [latest.gpu for latest in history.latest_verdicts()]
+            cards = [(latest.gpu, latest.node) for latest in history.latest_verdicts()]
             return Past(cards, history.entries(), lambda uuid: history.results(uuid=uuid))
         except (HistoryError, ClusterError) as error:
             _log.warning("%s. Triage goes on without the history.", error)
@@ -220,6 +224,11 @@ def _warn_of_silences(healths: Sequence[NodeHealth]) -> None:
         _log.warning("%s%s: %s", first, f" and {len(others)} more" if others else "", printable(problem))
     if rest := commonest[_MOST_PROBLEMS:]:
         _log.warning("%d more health sources did not answer: see each row's findings", len(rest))
+
+
+def _lone_error(gpu: GpuStatus) -> str:
+    (error,) = gpu.facts.errors
+    return f"{gpu_name(gpu.health.gpu)}: {outcome_text(error.recipe, error.verdict)}: {error.reason}. {error.next_step}"
 
 
 def _labelled(label: str, texts: Sequence[str]) -> list[tuple[str, str]]:

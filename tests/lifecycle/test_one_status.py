@@ -110,17 +110,21 @@ def test_a_pass_that_no_client_saw_closes_a_failure(wb, sandbox, failed, view):
 
 
 @pytest.mark.parametrize("model", [H100, MI300X])
-def test_a_failure_moves_with_its_card(wb, sandbox, node, failed, view, model):
+def test_a_failure_moves_with_its_card(wb, sandbox, node, failed, view, model, caplog):
     (old, uuid), new = failed(model=model), node(model=model)
     wb.test("mem", nodes=new).wait()
     called("quarantine", old, "--reason", "ticket 8")
     sandbox.swap(old, 1, new, 0)
     assert (statuses(old), statuses(new)) == (["passed", "untested"], ["failed", "passed"])
     assert faults(wb, uuid) == [[new, "new"]]
+    assert not [notice for notice in wb.fleet_report().notices if "has no record" in notice and old in notice]
+    for table in (listed("gpus", "-l", only(new)), listed("triage", new)):
+        assert table[0]["pci"] in (None, "", sandbox.gpus(new)[0].gpu.pci)
     assert "replace" not in called("triage", old)[0]
     assert f"It failed in {old}. If it fails here too" in wb.triage(new).next_step
     wb.watch(selector=f"kubernetes.io/hostname in ({old},{new})")
     assert (marks(view, old), marks(view, new)) == (("incomplete", True), ("fail", True))
+    assert f"node {new} is quarantined, because its GPU 0 failed mem in {old}" in caplog.text
     assert wb.retest(old, release=True).wait().verdict == "pass"
     assert (marks(view, old), statuses(new)) == (("pass", False), ["failed", "passed"])
 
@@ -133,6 +137,17 @@ def test_a_quarantine_is_restored_only_within_the_cap(wb, sandbox, node, failed,
     assert (marks(view, name), "--max-quarantined" in caplog.text) == (("fail", False), True)
     wb.watch(selector=only(name), max_quarantined=2)
     assert marks(view, name) == ("fail", True)
+
+
+def test_the_last_room_under_the_cap_goes_to_a_node_with_a_failed_gpu(wb, sandbox, node, view):
+    sound, bad = names = sorted([node(), node()])
+    sandbox.set_fault(bad, 1, Fault.STUCK_BIT)
+    wb.test("mem", nodes=bad).wait()
+    wb.quarantine(names)
+    for name in names:
+        sandbox.rejoin(name)
+    wb.watch(selector=f"kubernetes.io/hostname in ({sound},{bad})", max_quarantined=1)
+    assert [marks(view, name)[1] for name in names] == [False, True]
 
 
 def test_the_cap_holds_across_clients(wb, node, view):
@@ -244,6 +259,31 @@ def test_the_report_gives_the_last_run_even_if_it_was_an_error(wb, sandbox, node
     assert list(coverage["verdict"]) == ["pass", "error"]
 
 
+def test_an_old_pass_does_not_outlast_two_tests_that_gave_no_result(wb, sandbox, node, view):
+    name = node()
+    wb.test("mem", nodes=name).wait()
+    sandbox.set_fault(name, 1, Fault.CRASH)
+    wb.test("mem", nodes=name).wait()
+    assert (statuses(name), marks(view, name)) == (["passed", "passed"], ("pass", False))
+    assert "GPU 1: mem ended in an error" in called("triage", name)[0]
+    wb.test("mem", nodes=name).wait()
+    row = node_row(name)
+    assert (statuses(name), marks(view, name)) == (["passed", "warning"], ("warn", False))
+    assert row["reason"].startswith("GPU 1: its last two tests gave no result")
+    assert row["next_step"].endswith(f"`gpuwb run mem --node {name}`.")
+    sandbox.set_fault(name, 1, None)
+    wb.test("mem", nodes=name).wait()
+    assert (statuses(name), marks(view, name)) == (["passed", "passed"], ("pass", False))
+
+
+def test_no_fault_of_a_card_that_was_taken_out_is_left_waiting_for_a_retest(wb, sandbox, failed):
+    name, uuid = failed()
+    wb.release(name)
+    wb.test("mem", nodes=name).wait()
+    sandbox.replace(name, 1)
+    assert faults(wb, uuid) == [[name, "removed"]] * 2
+
+
 def test_evidence_compares_with_no_gpu_that_has_failed(wb, sandbox, node, tmp_path):
     name = node(gpus=3, faults={0: "wrong-product", 1: "address-alias"})
     assert list(wb.test("gst_single", nodes=name).wait().table()["verdict"]) == ["fail", "pass", "pass"]
@@ -288,9 +328,10 @@ def test_each_next_step_leads_on_until_the_node_is_back_in_service(wb, sandbox, 
     assert {"have it replaced" in row["next_step"] for row in retested if row["verdict"] == "fail"} == {True}
     assert (marks(view, name), f"have it replaced. `gpuwb evidence {uuid}`" in step()) == (("fail", True), True)
     sandbox.replace(name, 1)
-    assert (statuses(name), retest in step()) == (["passed", "untested"], True)
+    assert statuses(name) == ["passed", "untested"]
+    assert step() == f"The GPU that failed ({uuid}) is no longer in the node. Run {retest}."
     done = run_command("retest", name, "--release")
-    assert f"Node {name} is not quarantined. Its status: passed." in done.stderr
+    assert f"Node {name} is released. Its status: passed." in done.stderr
     assert (marks(view, name), faults(wb, uuid)) == (("pass", False), [[name, "fixed"]])
 
 
@@ -304,6 +345,26 @@ def test_a_retest_that_leaves_a_gpu_out_releases_nothing(wb, sandbox, failed, vi
     sandbox.set_health(name, 0, healthy=True)
     assert wb.retest(name).wait().exit_status == 0
     assert (marks(view, name), f"`gpuwb release {name}`" in wb.triage(name).next_step) == (("fail", True), True)
+
+
+def test_a_withdrawn_gpu_that_has_passed_is_told_how_to_return(wb, sandbox, failed):
+    name, _ = failed()
+    sandbox.set_fault(name, 1, None)
+    sandbox.set_health(name, 1, healthy=False)
+    assert wb.test("mem", nodes=name, gpus="1").wait().verdict == "pass"
+    assert "restart the node's device plugin" in wb.triage(name).next_step
+
+
+def test_a_retest_that_passes_and_cannot_release_says_why(wb, sandbox, node, failed, view):
+    """With no exporter, only the retest itself shows that the node now holds a card that failed elsewhere."""
+    (old, _), new = failed(exporter=False), node(exporter=False)
+    wb.quarantine(new)
+    sandbox.swap(old, 1, new, 0)
+    sandbox.set_fault(new, 0, None)
+    said = run_command("retest", new, "--release", status=3).stderr
+    assert f"node {new} is not released: one of its GPUs turned out to have failed mem in {old}" in said
+    assert wb.retest(new, release=True).wait().exit_status == 0
+    assert marks(view, new) == ("pass", False)
 
 
 def test_attaching_to_an_old_retest_lifts_no_later_quarantine(wb, node, view, colleague):
@@ -338,7 +399,9 @@ def test_a_retest_that_could_prove_nothing_is_refused(wb, options, cause):
         wb.plan(**options)
 
 
-def test_the_watcher_releases_a_repaired_node_but_leaves_a_wrong_answer_to_a_person(wb, sandbox, failed, view):
+def test_the_watcher_releases_a_repaired_node_but_leaves_a_wrong_answer_to_a_person(
+    wb, sandbox, failed, view, capsys, caplog
+):
     names = rebooted, still_bad, wrong, replaced = [failed(fault)[0] for fault in ("ecc", "ecc", *["stuck-bit"] * 2)]
     wb.quarantine(names)
 
@@ -354,7 +417,20 @@ def test_the_watcher_releases_a_repaired_node_but_leaves_a_wrong_answer_to_a_per
     sandbox.replace(replaced, 1)
     assert tested() == {rebooted, still_bad, replaced}
     assert [marks(view, name) for name in names] == [("pass", False), ("fail", True), ("fail", True), ("pass", False)]
+    assert f"Node {rebooted} is released. Its status: passed." in capsys.readouterr().out
+    assert f"node {wrong} is not released automatically: GPU 1 has given wrong answers" in caplog.text
     assert tested() == set()
+
+
+def test_a_reboot_does_not_release_a_gpu_that_keeps_turning_unhealthy(wb, sandbox, node, view, caplog):
+    name = node()
+    for healthy in (False, True) * 2:
+        sandbox.set_health(name, 1, healthy=healthy)
+        wb.watch(selector=only(name), recipe="mem")
+    wb.quarantine(name)
+    sandbox.reboot(name)
+    assert (len(wb.watch(selector=only(name), auto_release=True).table()), marks(view, name)[1]) == (0, True)
+    assert f"node {name} is not released automatically: GPU 1 keeps turning unhealthy" in caplog.text
 
 
 def test_a_runner_cannot_pass_or_fail_another_nodes_card(wb, sandbox, node, failed, view):

@@ -33,6 +33,8 @@ class GpuFacts(Struct, frozen=True, kw_only=True):
     warnings: tuple[OpenFinding, ...] = ()
     is_tested: bool = False
     passed_while_unhealthy: bool = False
+    # Its last tests, if they ended in an error.
+    errors: tuple[OpenFinding, ...] = ()
     # The start of each recent incident, oldest first.
     incidents: tuple[Entry, ...] = ()
 
@@ -52,6 +54,11 @@ class GpuFacts(Struct, frozen=True, kw_only=True):
     @property
     def has_repeated_incidents(self) -> bool:
         return len(self.incidents) > 1
+
+    @property
+    def has_repeated_errors(self) -> bool:
+        """One error says nothing of the GPU. After two, its earlier pass is no longer enough."""
+        return len(self.errors) > 1
 
 
 def _latest(failures: list[OpenFinding]) -> list[OpenFinding]:

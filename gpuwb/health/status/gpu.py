@@ -13,7 +13,7 @@ from gpuwb.health.status.next_steps import next_step
 from gpuwb.model.nodes.failures import OpenFinding
 from gpuwb.model.results.rows import Row
 
-TEST, INCIDENTS = "test", "incidents"
+TEST, INCIDENTS, ERRORS = "test", "incidents", "errors"
 INCIDENT_DAYS = timedelta(days=7)
 
 _OUTCOMES = {"pass": "passed", "warn": "gave a warning", "fail": "failed", "timeout": "timed out"}
@@ -52,7 +52,7 @@ class GpuStatus(Struct, frozen=True, kw_only=True):
         worst = next((finding for finding in self.health.findings if finding.state.is_fault), None)
         if worst is None:
             return None
-        return worst.text if worst.source in (TEST, INCIDENTS) else f"{worst.source}: {worst.text}"
+        return worst.text if worst.source in (TEST, INCIDENTS, ERRORS) else f"{worst.source}: {worst.text}"
 
     def health_row(self) -> Row:
         return health_rows([self.health])[0] | {"status": self.status.value, "next_step": self.next_step}
@@ -60,7 +60,7 @@ class GpuStatus(Struct, frozen=True, kw_only=True):
 
 def gpu_status(gpu: GpuFacts, node: NodeFacts) -> GpuStatus:
     health = gpu.health
-    if not (gpu.failures or gpu.warnings or gpu.incidents or health.state.is_fault):
+    if not (gpu.failures or gpu.warnings or gpu.incidents or gpu.errors or health.state.is_fault):
         status, verdict = (Status.PASSED, "pass") if gpu.is_tested else (Status.UNTESTED, "incomplete")
         step = next_step(gpu, node) if node.quarantine else health.next_step
         return GpuStatus(status=status, verdict=verdict, health=health, next_step=step, facts=gpu)
@@ -100,6 +100,9 @@ def _reasons(gpu: GpuFacts, node: NodeFacts) -> list[HealthFinding]:
         last = gpu.incidents[-1]
         text = f"it turned unhealthy {len(gpu.incidents)} times in {INCIDENT_DAYS.days} days. The last: {last.why}"
         reasons.append(HealthFinding(source=INCIDENTS, state=State.WARNING, text=text, time=last.time, key=INCIDENTS))
+    if gpu.has_repeated_errors:
+        error = _from_test(gpu.errors[-1], State.WARNING, node, "its last two tests gave no result. The last: ")
+        reasons.append(replace(error, source=ERRORS))
     reasons += [_from_test(warning, State.WARNING, node) for warning in gpu.warnings]
     return sorted(reasons, key=lambda finding: finding.state.rank)
 
@@ -108,7 +111,6 @@ def _from_test(finding: OpenFinding, state: State, node: NodeFacts, lead: str = 
     where = " on a simulated GPU" if finding.simulated else ""
     where += f" in {finding.node}" if finding.node not in ("", node.name) else ""
     diagnosis, _, details = finding.reason.partition(". ")
-    text = f"{lead}{diagnosis} ({outcome_text(finding.recipe, finding.verdict)}{where})" + f". {details}" * bool(
-        details
-    )
+    headline = f"{lead}{diagnosis} ({outcome_text(finding.recipe, finding.verdict)}{where})"
+    text = f"{headline}. {details}" if details else headline
     return HealthFinding(source=TEST, state=state, text=text, time=finding.time, key=finding.run)

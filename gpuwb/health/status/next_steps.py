@@ -1,7 +1,7 @@
 """The one next step for a GPU. Each names its command and leads on: test, quarantine, repair, retest, release."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -25,12 +25,20 @@ def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
         return f"It has not passed {gpu.not_retested[0].recipe} since it failed. Run {_retest(gpu, node)}."
     if gpu.has_repeated_incidents:
         return f"{_quarantine(node)}It keeps turning unhealthy: {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
+    if gpu.has_repeated_errors:
+        error = gpu.errors[-1]
+        return f"{error.next_step} A pass clears the warning: {_run(error.recipe, Gpu(), node)}.".lstrip()
     if node.quarantine:
         return f"The node is quarantined. When it is repaired, run {_retest(gpu, node)}."
     if gpu.warnings and gpu.health.state is not State.WARNING:
         warning = gpu.warnings[-1]
         return f"{warning.next_step} A pass clears the warning: {_run(warning.recipe, Gpu(), node)}.".lstrip()
     return gpu.health.next_step
+
+
+def after_removal(uuids: Sequence[str], node: NodeFacts) -> str:
+    left = f"The GPU that failed ({', '.join(uuids)}) is no longer in the node."
+    return f"{left} Run `gpuwb retest {node.name} --release`."
 
 
 def with_way_back(record: Record, has_failed_before: Callable[[str, datetime], bool], *, in_cluster: bool) -> Record:
@@ -52,9 +60,10 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
     failure = gpu.open_failures[0]
     if not failure.run:
         return f"See `gpuwb history --node {node.name}`, and repair what failed. {_then_retest(gpu, node)}"
+    plugin = f"{_RETURN} " if node.withdrawn and gpu.health.state is State.UNHEALTHY else ""
     if all(outcome.is_retested for _, outcome in gpu.failures if outcome.is_open) and not node.is_local:
         return (
-            f"It has passed {failure.recipe} since, but such a fault can come and go. If it was repaired, run "
+            f"It has passed {failure.recipe} since, but such a fault can come and go. {plugin}If it was repaired, run "
             f"{_retest(gpu, node)}, or `gpuwb release {node.name}`. If not, {_replace(gpu.health.gpu)}"
         )
     boot_id = failure.boot_id or (node.quarantine.boot_id if node.quarantine else None)
@@ -64,11 +73,10 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
         test = f"It failed in {failure.node}. If it fails here too, the card is at fault: `gpuwb retest {node.name}`."
         return _quarantine(node) + test
     elif node.has_rebooted_since(boot_id):
-        return f"{_quarantine(node)}The node has been rebooted since. Run {_retest(gpu, node)}."
+        return f"{_quarantine(node)}The node has been rebooted since. {plugin}Run {_retest(gpu, node)}."
     else:
         repair = failure.next_step or RESET_OR_REBOOT
-    is_withdrawn = node.withdrawn and gpu.health.state is State.UNHEALTHY
-    return f"{_quarantine(node)}{repair} {f'{_RETURN} ' if is_withdrawn else ''}{_then_retest(gpu, node)}"
+    return f"{_quarantine(node)}{repair} {plugin}{_then_retest(gpu, node)}"
 
 
 def _after_another_failure(gpu: Gpu, repair: str) -> str:

@@ -13,6 +13,7 @@ from gpuwb.health.rules.observations import filled
 from gpuwb.health.sources.cluster_state import PRE_START
 from gpuwb.health.status.facts import GpuFacts, NodeFacts
 from gpuwb.health.status.gpu import INCIDENT_DAYS, TEST, GpuStatus, Status, gpu_status
+from gpuwb.health.status.next_steps import after_removal
 from gpuwb.model.gpus.identity import same_gpu
 from gpuwb.model.nodes.failure_log import FailureLog, FailureLogs, Place
 from gpuwb.model.nodes.failures import OpenFinding, Outcome
@@ -66,10 +67,13 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     @property
     def next_step(self) -> str:
         worst = self.worst
-        return _about(worst, worst.next_step) if worst.health.state.is_fault else worst.next_step
+        if worst.health.state.is_fault:
+            return _about(worst, worst.next_step)
+        left = [log.key for log in self.removed if self.facts.quarantine and not log.is_settled]
+        return after_removal(left, self.facts) if left else worst.next_step
 
-    def sentence(self) -> str:
-        where = "is quarantined" if self.facts.quarantine else "is not quarantined"
+    def sentence(self, *, is_released: bool = False) -> str:
+        where = "is quarantined" if self.facts.quarantine else "is released" if is_released else "is not quarantined"
         return f"Node {self.facts.name} {where}. Its status: {self.status}. {self.row()['next_step'] or ''}".rstrip()
 
     def slices(self) -> list[GpuStatus]:
@@ -232,11 +236,15 @@ class _Rows:
 
     def _facts(self, health: GpuHealth) -> GpuFacts:
         tests = self._tests
-        card = tests.cards.get(health.gpu.uuid or "")
+        card = tests.cards.get(health.gpu.uuid or "", _NO_CARD)
         # Tests know a divided card only by its slices, and cannot always say which slot a card is in.
         is_covered = (tests.divided or not health.gpu.uuid) and len(tests.cards) >= max(tests.count, 1)
-        has_passed = bool(card and card.passed_while_unhealthy)
-        return GpuFacts(health=health, is_tested=card is not None or is_covered, passed_while_unhealthy=has_passed)
+        return GpuFacts(
+            health=health,
+            is_tested=health.gpu.uuid in tests.cards or is_covered,
+            passed_while_unhealthy=card.passed_while_unhealthy,
+            errors=card.errors,
+        )
 
     def _place(self, gpu: Gpu, *, may_add: bool) -> int | None:
         rows = [facts.health for facts in self.gpus]

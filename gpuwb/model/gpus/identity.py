@@ -1,5 +1,7 @@
 """Whether two descriptions are of the same GPU. Sources name a GPU differently, and each gives only some names."""
 
+from msgspec.structs import replace
+
 from gpuwb.model.results.records import Gpu
 
 
@@ -30,6 +32,12 @@ def matches(one: Gpu, other: Gpu) -> bool:
     """For two descriptions from one node: by the hardware where that can be told, and else by the slot."""
     known = same_gpu(one, other)
     return same_slot(one, other) if known is None else known
+
+
+def as_now_in(recorded: Gpu, was_in: str, node: str | None, index: int | None) -> Gpu:
+    """An address belongs to the slot, so a card that has moved no longer has the one that its last test saw."""
+    has_moved = node != was_in or (None not in (index, recorded.index) and index != recorded.index)
+    return replace(recorded, pci=None, kfd_id=None) if has_moved else recorded
 
 
 def _issuer(uuid: str) -> str:

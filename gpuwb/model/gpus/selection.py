@@ -170,7 +170,10 @@ def _absent_rows(visible: Sequence[Gpu], inventory: Inventory) -> list[GpuResult
         absent = numbered if len(free) == missing else [_unnamed(inventory)] * missing
     if inventory.granted is not None and len(visible) >= inventory.granted:
         reason = inventory.withheld or "the test's pod was not given this GPU"
-        step = "Test the node again when all its GPUs are free and allocatable. --gpus reaches a withdrawn one alone."
+        step = (
+            "Test the node again when all its GPUs are free and allocatable. A withdrawn GPU returns when the node's "
+            "device plugin is restarted; until then, --gpus tests it alone."
+        )
         return [GpuResult(gpu=gpu, verdict=Verdict.SKIPPED, reason=reason, next_step=step) for gpu in absent]
     reason = f"the test should see {inventory.granted or count} GPUs and sees {len(visible)}"
     step = "Check the device plugin, the container runtime and the kernel log on this node."

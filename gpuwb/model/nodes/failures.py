@@ -1,5 +1,6 @@
 """The one rule for what closes a failure. Runners, listings and reports all ask it."""
 
+import textwrap
 from collections.abc import Iterable
 from datetime import datetime
 from typing import NamedTuple
@@ -103,14 +104,14 @@ def finding_of(record: Record, result: GpuResult) -> OpenFinding:
         recipe=recipe_name(record),
         time=record.finished,
         verdict=result.verdict,
-        reason=result.reason[:200],
+        reason=textwrap.shorten(result.reason, 200),
         uuid=result.gpu.uuid,
         index=result.gpu.index,
         lasting=cause in _LASTING,
         on_slice=is_slice(result.gpu),
         node=record.node,
         cause=cause,
-        next_step=result.next_step[:300],
+        next_step=textwrap.shorten(result.next_step, 300),
         simulated=record.simulated,
     )
 

@@ -28,6 +28,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     since: ZonedTime | None = None
     # Whether its latest test was for being unhealthy, and passed.
     passed_while_unhealthy: bool = False
+    # The last two tests that have ended in an error since its latest verdict.
+    errors: tuple[OpenFinding, ...] = ()
 
 
 class RunningLabels(Struct, frozen=True):
@@ -103,6 +105,10 @@ class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for result in record.gpus:
             if _is_in_dispute(result) and not cards.get(result.gpu.uuid or "", Card()).failed:
                 cards.pop(result.gpu.uuid or "", None)
+        for result in (result for result in record.gpus if result.verdict is Verdict.ERROR and result.actions):
+            if card := cards.get(uuid := result.gpu.uuid or ""):
+                earlier = [error for error in card.errors if error.run != record.run]
+                cards[uuid] = replace(card, errors=(*earlier[-1:], finding_of(record, result)))
         for gpu, verdict in ((result.gpu, result.verdict) for result in judged):
             if gpu.uuid:
                 before = cards.get(gpu.uuid, Card())

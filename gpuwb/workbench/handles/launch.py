@@ -11,10 +11,11 @@ from gpuwb.campaign.planning.plan import PlanData
 from gpuwb.campaign.planning.planner import refuse_partial_start
 from gpuwb.campaign.planning.stored import find_plan, has_traces, store_plan, unpack_plan
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.errors import UsageError
+from gpuwb.errors import ClusterError, UsageError
 from gpuwb.history.outlines import records_to_show
 from gpuwb.history.store import History
 from gpuwb.lifecycle.listeners import listeners_for
+from gpuwb.model.results.journal import Happening
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.connection import Connection
 
@@ -85,3 +86,17 @@ def known_plan(cluster: Cluster | None, history: History, campaign: str) -> Plan
     if packed := history.plan(campaign):
         return unpack_plan(packed, campaign)
     return find_plan(cluster, campaign) if cluster else None
+
+
+def after_retest(connection: Connection, plan: PlanData) -> tuple[list[str], bool]:
+    """A sentence for each node, and whether one that was to be released may still be out of service."""
+    asked = plan.release_as_of
+    try:
+        statuses = connection.statuses([step.node for step in plan.steps])
+    except ClusterError as error:
+        return [f"warning: cannot tell whether the nodes are back in service: {error}"], bool(asked)
+    markings = statuses.markings.values()
+    released = {item.node for item in markings if asked and item.happening is Happening.RELEASED and item.time > asked}
+    sentences = [status.sentence(is_released=name in released) for name, status in statuses.by_node.items()]
+    is_held = any(status.facts.quarantine or status.open_failures for status in statuses.by_node.values())
+    return sentences, bool(asked and is_held)

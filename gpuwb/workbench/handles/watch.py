@@ -30,6 +30,7 @@ from gpuwb.watcher.loop import Poll, explain
 from gpuwb.watcher.status import Status, serve
 from gpuwb.workbench.handles.campaigns import is_asked_to_stop
 from gpuwb.workbench.handles.documents import Analysis
+from gpuwb.workbench.handles.launch import after_retest
 from gpuwb.workbench.handles.published import publish_reports
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.options.connection import Connection
@@ -133,6 +134,8 @@ class Watch:
         self._records += shown
         for row in (row for record in shown for row in result_rows(record)):
             self._say(_sentence(row))
+        for line in after_retest(self._connection, execution.plan)[0] if execution.plan.release_as_of else ():
+            self._say(line)
         try:
             publish_records(records)
         except UsageError as error:
@@ -185,7 +188,11 @@ class Watch:
 def _sentence(row: Row) -> str:
     # Never the node's name alone, since one GPU's pass is not the node's.
     gpu = (row["uuid"] or "an unidentified GPU") if row["gpu"] is None else f"GPU {row['gpu']}"
-    parts = (f"{row['node']}: {gpu} {row['verdict']}.", row["reason"] and f"{row['reason']}.", row["next_step"])
+    parts = (
+        f"{row['node']}: {gpu} {row['verdict']} ({row['recipe']}).",
+        row["reason"] and f"{row['reason']}.",
+        row["next_step"],
+    )
     return " ".join(filter(None, parts))
 
 

@@ -10,7 +10,7 @@ from gpuwb.model.recipes.limits import UNITS, Bounds, SiteLimit, bounds_for, has
 from gpuwb.model.results.records import Cause, Evidence, Gpu, Limit, Measurement
 from gpuwb.model.results.verdicts import Verdict
 
-RESET_OR_REBOOT = "Reset the GPU (`nvidia-smi --gpu-reset`, or `amd-smi reset --gpureset`) or reboot the node."
+RESET_OR_REBOOT = "Reset the GPU with `nvidia-smi --gpu-reset` or `amd-smi reset --gpureset`, or reboot the node."
 RETRY = "This is not a fault of the GPU. Fix the cause and test again."
 
 

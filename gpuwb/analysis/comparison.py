@@ -66,6 +66,7 @@ class Differences:
     # By model and rate, in percent: each paired GPU's change, and that below which it is slower.
     changes: dict[_Key, list[tuple[float, Reading]]]
     thresholds: dict[_Key, float]
+    recipes: set[str]
 
 
 def compare(
@@ -79,6 +80,7 @@ def compare(
     limits = thresholds(ratios, noise, tolerance)
     gone = _gone_from_tested_nodes(old, new)
     gpus = [_gpu_row(old.get(card) if reading.gpu.uuid else None, reading, limits) for card, reading in new.items()]
+    _note_failures_not_retested(gpus, before, after)
     gpus += [_only_before(reading, card in gone) for card, reading in old.items() if card not in new]
     groups, order = _groups(old, new, ratios, noise, tolerance), list(STATES)
     covered = {row["model"] for row in groups if row["basis"] == "by model"}
@@ -98,6 +100,7 @@ def compare(
         _settings(pairs or _model_pairs(old.values(), new.values())),
         changes,
         {key: _percent(-limit) for key, limit in limits.items()},
+        {reading.recipe for reading in (*before, *after)},
     )
 
 
@@ -220,6 +223,22 @@ def _gpu_row(old: Reading | None, new: Reading, limits: Mapping[_Key, float]) ->
     if row["state"] != "slower" and new.verdict is Verdict.WARN and not (old and old.verdict is Verdict.WARN):
         return row | {"state": "warns", "finding": new.reason}
     return row
+
+
+def _note_failures_not_retested(rows: Sequence[Row], before: Sequence[Reading], after: Sequence[Reading]) -> None:
+    """A pass of another recipe says nothing of the fault."""
+    passed = {(reading.gpu.uuid, reading.recipe) for reading in after if reading.verdict.is_success}
+    owed = {one.gpu.uuid: one for one in before if one.verdict.is_failure and (one.gpu.uuid, one.recipe) not in passed}
+    for row in rows:
+        if (failure := owed.get(row["uuid"] or "")) and row["state"] in (
+            "recovered",
+            "warns",
+            "unchanged",
+            "faster",
+            "only after",
+        ):
+            finding = f"it failed {failure.recipe} before, which was not run again: {failure.reason}"
+            row |= {"state": "untested", "finding": finding}
 
 
 def _only_before(old: Reading, is_missed: bool) -> Row:

@@ -94,6 +94,7 @@ def review(
     coverage = [row | mark for row in _coverage(on_todays_nodes, fleet, since, until)]
     _add_last_runs(coverage, history.last_runs(device, since))
     _add_statuses(coverage, present, has_gaps=bool(history.gaps()))
+    coverage.sort(key=lambda row: row.get("status") not in (Status.FAILED, Status.UNHEALTHY, Status.NOT_RETESTED))
     return Review(
         since=since,
         until=until,

@@ -191,9 +191,12 @@ def _likely_cause(reading: Reading, rate: Rate, group: Group) -> str:
         default = default_power_limit_w(reading.gpu)
         return f"a power cap of {reading.gpu.power_limit_w:g} W, where the default limit is {default:g} W"
     fade = f", ending at {rate.last_against_first:.0f}% of its start" if (rate.last_against_first or 100) < 95 else ""
-    heat = f" at {rate.temperature_c:.0f} °C" if rate.temperature_c else ""
+    # Of the whole run, since a GPU goes on warming after its weakest action.
+    hottest = max(other.temperature_c or 0 for other in reading.rates.values())
+    heat = f" at up to {hottest:.0f} °C" if hottest else ""
     if rate.time_slowed:
-        return f"heat or a power brake: in slowdown {rate.time_slowed:.0f}% of the time{heat}{fade}"
+        slowed = max(other.time_slowed or 0 for other in reading.rates.values())
+        return f"heat or a power brake: in slowdown for up to {slowed:.0f}% of an action{heat}{fade}"
     if fade:
         return f"heat: it slows down as it warms{heat}{fade}"
     clocks = [peer.clock_mhz for peer in group.rates if peer.clock_mhz]

@@ -106,7 +106,7 @@ def fleet_report(
     found = chosen.fleet_report(days=days, device=device)
     values = {"days": days, "device": device, "context": context, "namespace": namespace}
     path = _through_notebook("fleet_report", values, chosen, found, report)
-    print_frame(found.table(), output, ("state", "node", "gpu", "uuid", "opened", "closed_by", "reason"))
+    print_frame(found.table(), output, ("state", "node", "gpu", "uuid", "opened", "closed_by", "last_failed", "reason"))
     _conclude(found, path, export)
     raise typer.Exit(found.exit_status if exit_code else 0)
 

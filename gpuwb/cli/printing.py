@@ -58,7 +58,7 @@ def print_results(results: "pd.DataFrame | Sequence[Row]", output: Format) -> No
     if passed := len(rows) - len(urgent):
         recipes = len({row["recipe"] for row in rows})
         each = f" (a result for each GPU in each of {recipes} recipes)" if recipes > 1 else ""
-        print(f"{passed:,}{' more' if urgent else ''} passed{each}.")
+        print(f"{'The other ' if urgent else ''}{passed:,} passed{each}.")
 
 
 def print_rows(rows: Sequence[Row], columns: Sequence[str], output: Format, brief: Sequence[str] | None = None) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpuwb.cluster.client.keys import RUNNING_STEMS
 from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.client.selectors import parse_selector
 from gpuwb.cluster.nodes import queries
@@ -55,9 +56,8 @@ class Fleet:
         for key, value in set().union(*(node.labels.items() for node in self.nodes.values())):
             values[key].add(value)
         keys = (key for key in values if ("/" not in key or len(values[key]) > 1 or key.endswith("/rack")))
-        return sorted(
-            set(keys) - {"kubernetes.io/hostname"}, key=lambda key: (not key.endswith("rack"), "/" in key, key)
-        )
+        lasting = {key for key in keys if not key.startswith(RUNNING_STEMS)}
+        return sorted(lasting - {"kubernetes.io/hostname"}, key=lambda key: (not key.endswith("rack"), "/" in key, key))
 
 
 def read_fleet(connection: Connection, selector: str) -> Fleet:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 
+from gpuwb.campaign.execution.request_queue import OUTAGE
 from gpuwb.errors import GpuwbError
 from gpuwb.views.html.rendering import render
 from gpuwb.workbench.facade import Workbench, connection_of
@@ -33,6 +34,9 @@ class _Warnings(logging.Handler):
         self._show = show
 
     def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, OUTAGE):
+            # Progress shows it for just as long as it lasts.
+            return
         if record.thread != threading.main_thread().ident:
             self._show(_Notice(False, record.getMessage()))
         elif logging.lastResort and not logging.getLogger().handlers:
@@ -69,6 +73,10 @@ class ConsoleState:
 
     def warn(self, text: str) -> None:
         self._show(_Notice(False, text))
+
+    def withdraw(self, text: str) -> None:
+        with self._changing():
+            self._notices = [notice for notice in self._notices if notice.text != text]
 
     def _on_input(self, action: Action) -> None:
         """An error was about the last thing that the user did. A thread of ours may set a widget too."""

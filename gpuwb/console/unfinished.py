@@ -19,6 +19,7 @@ class Unfinished:
     def __init__(self, state: ConsoleState, following: Following) -> None:
         self._state, self._following, self._latest = state, following, Latest(state)
         self._list, self._confirmation = parts.column(), parts.Confirmation(state)
+        self._notice = ""
         title = widgets.HTML(parts.paragraph("Other unfinished campaigns in the cluster", "question"))
         self.widget = parts.column(
             parts.line(title, state.button("Refresh", self.load)), self._list, self._confirmation.widget
@@ -40,12 +41,14 @@ class Unfinished:
         old, self._list.children = self._list.children, lines
         for widget in old:
             parts.discard(widget)
+        self._state.withdraw(self._notice)
         if announce and rows:
             names = some_of((row["campaign"] for row in rows), 3)
-            self._state.warn(
+            self._notice = (
                 f"{count(len(rows), 'campaign')} not finished: {names}. Waiting nodes start only while a client "
                 "follows their campaign. See Progress."
             )
+            self._state.warn(self._notice)
 
     def _line(self, row: Row) -> widgets.Widget:
         name, waiting = row["campaign"], row["waiting"]

@@ -1,5 +1,6 @@
 """One node's faulty GPUs: to their status it adds who is affected, and what each card did before."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
@@ -38,6 +39,8 @@ class Suspect(Struct, frozen=True, kw_only=True):
     # The latest of those, newest first.
     episodes: tuple[str, ...]
     last_test: str | None
+    # How many of its tests gave each verdict.
+    verdicts: Counter[str]
     # Whether that test is among the evidence already.
     is_last_test_shown: bool
 
@@ -104,6 +107,7 @@ def _suspect(status: GpuStatus, past: Past) -> Suspect:
         earlier=None if gpu.uuid is None and not episodes else len(episodes),
         episodes=tuple(_dated(time, text) for time, text in episodes[:_MOST_EPISODES]),
         last_test=None if last is None else _dated(last["time"], outcome_text(last["recipe"], last["verdict"])),
+        verdicts=Counter(row["verdict"] for row in results),
         is_last_test_shown=last is not None and any(finding.key == last["run"] for finding in health.findings),
     )
 

@@ -196,7 +196,11 @@ class History:
         ]
 
     def has_failed_before(self, uuid: str, time: datetime) -> bool:
-        return any(row["time"] < time and Verdict(row["verdict"]).is_failure for row in self.results(uuid=uuid))
+        try:
+            return any(row["time"] < time and Verdict(row["verdict"]).is_failure for row in self.results(uuid=uuid))
+        except HistoryError:
+            # This only sharpens a next step, and a run's result must come even when the disk is full.
+            return False
 
     def readings(self, **filters: Any) -> list[Reading]:
         """Oldest first. The filters are those of `results`, and `uuids` and `device`."""

@@ -29,6 +29,7 @@ from gpuwb.lifecycle.machine import machine_status
 from gpuwb.lifecycle.statuses import read_statuses
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import Gpu
+from gpuwb.model.results.verdicts import Verdict
 from gpuwb.views.html.rendering import with_code
 from gpuwb.workbench.options.campaign import Nodes, node_names
 from gpuwb.workbench.options.connection import Connection
@@ -119,16 +120,23 @@ class Triage:
         health, gpu = suspect.status.health, suspect.status.health.gpu
         names = {"UUID": gpu.uuid, "Serial": gpu.serial, "PCI": gpu.pci, "Model": gpu.model}
         evidence = [f"{item.source}: {item.text} [{self._age(item, suspect.since)}]" for item in health.findings]
-        unrecorded = "not known, since the GPU has no UUID" if suspect.earlier is None else "no fault in this history"
+        unrecorded = (
+            "not known, since the GPU has no UUID" if suspect.earlier is None else "nothing else in this history"
+        )
         before = (
-            [f"faults and incidents in this history: {suspect.earlier}", *suspect.episodes]
+            [f"other faults and incidents in this history: {suspect.earlier}", *suspect.episodes]
             if suspect.earlier
             else [unrecorded]
         )
+        step = suspect.status.next_step
+        failed = sum(number for verdict, number in suspect.verdicts.items() if Verdict(verdict).is_failure)
+        passed = sum(number for verdict, number in suspect.verdicts.items() if Verdict(verdict).is_success)
         return [
+            *([("Next step", step)] if step not in self._assessment.next_step else []),
             *_labelled("Evidence", evidence),
             *([] if gpu == Gpu() else [(label, name or "unknown") for label, name in names.items()]),
             *_labelled("Held by", health.workload or [_no_holder(health)]),
+            *([("Tests", f"{failed} failed and {passed} passed, in this history")] if failed or passed else []),
             *_labelled("Earlier", before),
             *([] if suspect.is_last_test_shown else [("Last test", suspect.last_test or "none in this history")]),
         ]

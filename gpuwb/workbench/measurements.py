@@ -39,6 +39,7 @@ class Measuring:
         """Sync, then list a row for each value that a test has measured, oldest first.
 
         `model` is any part of a model's name. `since` and `until` take a date, a time, or a duration back such as "7d".
+        A date includes its whole day, in UTC.
         """
         start, end, history = _time("since", since), _time("until", until), self._connection.synced_history()
         wanted = split_names([measurement] if isinstance(measurement, str) else measurement)
@@ -53,9 +54,18 @@ class Measuring:
                 for row in _rows(record):
                     seen.add(row["measurement"])
                     rows += [row] if _has(row["model"], model) and (not wanted or row["measurement"] in wanted) else []
+        _warn_if_unknown(
+            "node", node_names(nodes), {card.node for card in history.latest_verdicts()} if nodes else set()
+        )
+        _warn_if_unknown("recipe", [recipe] if recipe and not seen else [], {row["recipe"] for row in results})
         for name in (name for name in wanted if seen and name not in seen):
             _log.warning("no run measured %r.%s", name, suggestion(name, seen))
         return frame(rows, FLEET_MEASUREMENT_COLUMNS)
+
+
+def _warn_if_unknown(kind: str, names: Sequence[str], known: set[str]) -> None:
+    for name in (name for name in names if known and name not in known):
+        _log.warning("no result is of the %s %r.%s", kind, name, suggestion(name, known))
 
 
 def _rows(record: Record) -> Iterator[Row]:
@@ -78,6 +88,7 @@ def _time(name: str, given: When) -> datetime | None:
         if not text.isdecimal() and (seconds := duration_s(text)) is not None:
             return datetime.now(UTC) - timedelta(seconds=seconds)
         time = datetime.fromisoformat(text)
+        time += timedelta(days=name == "until" and len(text) <= len("2030-01-31"))
     except (ValueError, OverflowError, AttributeError) as error:
         raise UsageError(f"{name} must be a date (2030-01-31), a time or a duration (7d), not {given!r}") from error
     return time if time.tzinfo else time.replace(tzinfo=UTC)

@@ -173,3 +173,12 @@ def test_a_card_that_failed_before_and_passes_now_has_recovered(past):
     found = rows("compare", "before", "after", "--local")
 
     assert {row["gpu"]: row["state"] for row in found} == {0: "unchanged", 1: "recovered"}
+
+
+def test_a_pass_of_another_recipe_is_no_recovery(past, here):
+    past.campaign("before", 2, {"a": [Card(fault="stuck-bit")]}, "gst_single")
+    past.campaign("after", 1, {"a": [Card()]}, "mem")
+    found = here.compare("before", "after")
+    (row,) = found.table().to_dict("records")
+    assert (row["verdict_after"], row["state"], found.exit_status) == ("pass", "untested", 3)
+    assert row["finding"].startswith("it failed gst_single before, which was not run again")

@@ -29,6 +29,7 @@ def _fleet(past):
         ({"since": "7d"}, {("new", "a"), ("memory", "a")}),
         ({"since": days_ago(5).date(), "until": days_ago(1.5)}, {("new", "a")}),
         ({"measurement": "fp16_rate", "nodes": ["a"]}, {("old", "a"), ("new", "a")}),
+        ({"since": days_ago(20).date(), "until": days_ago(20).date()}, {("old", "a"), ("old", "b")}),
         ({"model": "no such model"}, set()),
     ],
 )
@@ -49,6 +50,8 @@ def test_a_row_is_one_value_of_one_gpu_in_one_run(here):
 def test_a_misspelt_name_or_date_is_pointed_out(here, caplog):
     assert here.measurements(measurement="fp16rate").empty
     assert "Did you mean 'fp16_rate'" in caplog.text
+    assert (here.measurements("memm").empty, here.measurements(nodes="aa").empty) == (True, True)
+    assert ("recipe 'memm'. Did you mean 'mem'" in caplog.text, "node 'aa'" in caplog.text) == (True, True)
     with pytest.raises(gpuwb.UsageError, match="since must be a date"):
         here.measurements(since="last week")
 

@@ -48,6 +48,7 @@ def test_it_gives_the_group_the_shortfall_and_the_likely_cause(past, here):
     assert 26 < clocked.shortfall_percent < 34
     assert "MHz against its peers" in clocked.cause
     assert hot.cause.startswith("heat")
+    assert f"at up to {here.measurements(measurement='temperature')['value'].max():.0f} °C" in hot.cause
     assert narrow.cause == "a narrow link: 4 of 16 PCIe lanes"
     assert (clocked.confirmed, hot.confirmed) == (True, False)
 

@@ -62,10 +62,10 @@ def test_the_index_names_every_published_page_whoever_published_it(s3, past, bro
 
     run("outliers", "--local", "--publish", url, "--report", tmp_path / "hers" / "slow")
     run("compare", "before", "after", "--local", "--publish", url, "--report", "change", status=1)
-    run("report", "--local", "--publish", url, "--report", "weekly")
+    run("report", "--local", "--publish", url, "--report", "weekly.01")
     run("run", "mem", "--local", "--device", "sim", "--publish", url, "--report", "his/campaign")
 
-    assert (tmp_path / "weekly.html").is_file()
+    assert (tmp_path / "weekly.01.html").is_file()
     if is_bucket:
         stored = s3.get_object(Bucket="index", Key="reports/index.html")
         assert stored["ContentType"].startswith("text/html")
@@ -76,5 +76,5 @@ def test_the_index_names_every_published_page_whoever_published_it(s3, past, bro
         verdict, _, recipe, nodes, _, time = (
             page.get_by_role("row").filter(has_text="campaign.html").locator("td").all_inner_texts()
         )
-    assert links == {"./slow.html", "./campaign.html", "./change.html", "./weekly.html"}
+    assert links == {"./slow.html", "./campaign.html", "./change.html", "./weekly.01.html"}
     assert (verdict, recipe, nodes, time[:10]) == ("pass", "mem", socket.gethostname(), f"{days_ago(0):%Y-%m-%d}")

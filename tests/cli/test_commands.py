@@ -132,7 +132,7 @@ def test_a_cluster_run_with_a_page_for_each_node(wb, node, view, tmp_path):
     (stored,) = listed("history", "--node", "001")
     assert stored["next_step"] in found[0]["next_step"]
     assert stored | {"next_step": ""} == found[0] | {"next_step": ""}
-    assert called("cancel", stored["campaign"])[0].splitlines()[-1] == "1 more passed."
+    assert called("cancel", stored["campaign"])[0].splitlines()[-1] == "The other 1 passed."
     shown = {row["node"]: row for row in listed("nodes")}["001"]
     assert (shown["gpus"], shown["in_use"], shown["verdict"], shown["cordoned"]) == (1, 0, "fail", False)
     assert [(row["gpu"], row["iteration"], row["result"]) for row in listed("events") if row["node"] == "001"] == [

@@ -35,9 +35,10 @@ def test_charts_tables_and_errors_can_be_read(past, browser, tmp_path):
         error = page.locator("[data-mime-type='application/vnd.jupyter.stderr']")
         scroll_to(error, "panel.scrollHeight")
         assert error.inner_text().strip() == "UsageError: campaign sweep has no node 'gpu-a11'. Did you mean 'gpu-a1'?"
-        table = page.locator(".data").filter(has_text="10 of 14 rows")
+        table = page.locator(".data").filter(has_text="Show 4 more rows")
         table.get_by_text("Show 4 more rows").click()
         assert table.locator("tbody tr:visible").count() == 14
+        assert "10 of 14" not in table.inner_text()
 
         chart = page.locator(".js-plotly-plot").first
         scroll_to(chart, 0)

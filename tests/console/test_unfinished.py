@@ -29,6 +29,7 @@ def test_a_campaign_whose_client_is_gone_is_listed_and_resumed(wb, node, view, s
     user = sit(wb)
     assert "1 campaign not finished: left" in user.text
     user.go("Progress")
+    assert "not finished: left" not in user.text
     user.press("Resume…")
     assert "It starts tests on 1 waiting node" in user.text
     assert view.leftovers(second) == []

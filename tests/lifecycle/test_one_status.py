@@ -335,6 +335,16 @@ def test_each_next_step_leads_on_until_the_node_is_back_in_service(wb, sandbox, 
     assert (marks(view, name), faults(wb, uuid)) == (("pass", False), [[name, "fixed"]])
 
 
+def test_triage_tells_each_gpus_story_and_next_step_once(wb, node):
+    name = node(gpus=3, faults={0: "stuck-bit", 1: "lost"})
+    for recipe in ("mem", "quick"):
+        wb.test(recipe, nodes=name).wait()
+    first, second = called("triage", name)[0].split("\n\n")[1:]
+    assert (first.count("test: Faulty memory"), "2 failed and 0 passed" in first) == (1, True)
+    assert (f"mem failed on {name}: Faulty memory" in first, "Next step" in first) == (True, False)
+    assert "Power-cycle the node" in second
+
+
 def test_a_retest_that_leaves_a_gpu_out_releases_nothing(wb, sandbox, failed, view):
     name, _ = failed()
     wb.quarantine(name)

@@ -12,6 +12,9 @@ from gpuwb.errors import ClusterError, GpuwbError
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
+# An attribute of the log record that says that the API server is away.
+OUTAGE = "is_outage"
+
 _THREADS = 8
 
 
@@ -62,7 +65,7 @@ class RequestQueue:
             self._failing_since = None
             return None
         if self._failing_since is None:
-            _log.warning("%s; trying again", problem)
+            _log.warning("%s; trying again", problem, extra={OUTAGE: True})
             self._failing_since = time.monotonic()
         is_over = _is_final(problem) or time.monotonic() - self._failing_since > patience_s
         return problem if is_over else None

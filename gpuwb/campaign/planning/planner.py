@@ -52,6 +52,9 @@ _OVER_BUDGET = skipped(
     "Raise --deadline or --gpu-hours. Untested nodes go first in the next campaign.",
 )
 
+# Starting a pod and storing its record come on top of a test's own time.
+_OVERRUN_S = 60
+
 
 class Request(Struct, frozen=True, kw_only=True):
     campaign: str
@@ -188,7 +191,10 @@ def _waits(cluster: Cluster, steps: Sequence[Step], limits: Limits) -> dict[str,
                     recipe_from_data(spec.recipe).least_seconds(spec.device) * spec.case.iterations
                     for spec in payload.specs
                 )
-                waits[lease.metadata.name] = max(0, length - (cluster.api.now() - began).total_seconds())
+                # One that has overrun may be hung, and then lasts until its timeout.
+                longest = sum((spec.case.timeout_s or 0) * spec.case.iterations for spec in payload.specs)
+                elapsed = (cluster.api.now() - began).total_seconds()
+                waits[lease.metadata.name] = max(0, (length if elapsed < length + _OVERRUN_S else longest) - elapsed)
     return waits
 
 

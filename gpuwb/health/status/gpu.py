@@ -11,7 +11,7 @@ from gpuwb.health.sources.cluster_state import PRE_START
 from gpuwb.health.status.facts import GpuFacts, NodeFacts
 from gpuwb.health.status.next_steps import next_step
 from gpuwb.model.nodes.failures import OpenFinding
-from gpuwb.model.results.rows import Row
+from gpuwb.model.results.rows import Row, diagnosis_of
 
 TEST, INCIDENTS, ERRORS = "test", "incidents", "errors"
 INCIDENT_DAYS = timedelta(days=7)
@@ -90,7 +90,9 @@ def outcome_text(recipe: str, verdict: str) -> str:
 
 def _reasons(gpu: GpuFacts, node: NodeFacts) -> list[HealthFinding]:
     """An exporter cannot see a wrong answer, so a card that it calls healthy may still have one against it."""
-    reasons = [_from_test(failure, State.UNHEALTHY, node) for failure in gpu.open_failures]
+    # Several recipes may have found the same fault. The newest speaks for it.
+    newest = {diagnosis_of(failure.reason): failure for failure in reversed(gpu.open_failures)}.values()
+    reasons = [_from_test(failure, State.UNHEALTHY, node) for failure in gpu.open_failures if failure in newest]
     reasons += [
         _from_test(failure, State.WARNING, node, f"{Status.NOT_RETESTED}: ")
         for failure in ([] if gpu.open_failures else gpu.not_retested)

@@ -24,7 +24,9 @@ def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
     if gpu.not_retested:
         return f"It has not passed {gpu.not_retested[0].recipe} since it failed. Run {_retest(gpu, node)}."
     if gpu.has_repeated_incidents:
-        return f"{_quarantine(node)}It keeps turning unhealthy: {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
+        return (
+            f"{_quarantine(node)}This GPU keeps turning unhealthy: {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
+        )
     if gpu.has_repeated_errors:
         error = gpu.errors[-1]
         return f"{error.next_step} A pass clears the warning: {_run(error.recipe, Gpu(), node)}.".lstrip()
@@ -80,7 +82,7 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
 
 
 def _after_another_failure(gpu: Gpu, repair: str) -> str:
-    again = f"It has failed more than once. If it was reset or repaired in between, {_replace(gpu)}"
+    again = f"This GPU has failed more than once. If it was reset or repaired in between, {_replace(gpu)}"
     return f"{again} Otherwise: {repair or RESET_OR_REBOOT}"
 
 

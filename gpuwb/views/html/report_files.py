@@ -16,8 +16,12 @@ def report_path(chosen: str | Path | None, name: str, suffix: str = ".html") -> 
     else:
         path = Path(chosen).expanduser()
         path = path / f"{name}{suffix}" if path.is_dir() or str(chosen).endswith(os.sep) else path
-        # One that exists may be a device or a pipe.
-        path = path if path.suffix or (path.exists() and not path.is_file()) else path.with_name(path.name + suffix)
+        # The end of week.2030-01-31 is no extension. A path that exists may be a device or a pipe.
+        path = (
+            path
+            if path.suffix[1:].isalpha() or (path.exists() and not path.is_file())
+            else path.with_name(path.name + suffix)
+        )
     if path.suffix == ".ipynb" or (suffix == ".html" and _is_someones_notebook(path.with_suffix(".ipynb"))):
         raise UsageError(f"the report {path} would overwrite a notebook: let its name end in {suffix}, elsewhere")
     try:

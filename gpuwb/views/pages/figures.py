@@ -7,7 +7,8 @@ from typing import Any
 
 from gpuwb.history.readings import rate_name
 from gpuwb.model.judging.measurements import name_of
-from gpuwb.model.results.records import GpuResult, Measurement, Record, Sample
+from gpuwb.model.results.records import ActionResult, GpuResult, Measurement, Record, Sample
+from gpuwb.model.results.rows import diagnosis_of
 from gpuwb.model.results.telemetry import HARMFUL_SLOWDOWNS
 from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.views.html import charts
@@ -197,7 +198,7 @@ def _steps(node: str, results: Sequence[GpuResult]) -> Chart:
         (rows[step], column): (
             action.verdict,
             _word(action.verdict),
-            hover(f"{node}, GPU {_index(result)}", action.reason or f"{action.action}: {action.verdict}"),
+            hover(f"{node}, GPU {_index(result)}", *_said_of(result, action)),
         )
         for column, result in enumerate(results)
         for action in result.actions
@@ -247,6 +248,11 @@ def _cells(records: Sequence[Record]) -> dict[str, dict[int, GpuResult]]:
         free = (column for column in range(len(slots) + 1) if column not in slots)
         cells[name] = {slot if isinstance(slot, int) else next(free): result for slot, result in slots.items()}
     return cells
+
+
+def _said_of(result: GpuResult, action: ActionResult) -> list[str]:
+    diagnosis = [diagnosis_of(result.reason)] if action.reason and action.verdict is result.verdict else []
+    return [*diagnosis, action.reason or f"{action.action}: {action.verdict}"]
 
 
 def _index(result: GpuResult) -> str:

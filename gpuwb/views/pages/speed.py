@@ -13,7 +13,7 @@ from gpuwb.views.html.blocks import Block, Panel
 from gpuwb.views.html.rendering import count, some_of
 from gpuwb.views.html.style import WORDS
 from gpuwb.views.html.tables import CARD, Table
-from gpuwb.views.html.text import Caveat, Dashboard, caption, heading, noun_for, summary, tempered, tile
+from gpuwb.views.html.text import Caveat, Dashboard, about, caption, heading, noun_for, summary, tempered, tile
 
 _MOST_STRIPS = 30
 _COMPARISON_WORDS = {
@@ -39,7 +39,9 @@ def outliers(rows: Sequence[Row], device: Backend, facts: Sequence[str], caveats
     verdict, word, notices = tempered(verdict, word, caveats)
     if verdict is Verdict.PASS:
         sentence += " If a job on them is slow, look at the network or the job itself."
-    blocks: list[Block] = [summary("Outliers", word, verdict, sentence, device=device, facts=facts, notices=notices)]
+    covers = about((row["recipe"] for row in rows if "recipe" in row), (row["node"] for row in rows))
+    top = summary("Outliers", word, verdict, sentence, device=device, facts=facts, notices=notices, covers=covers)
+    blocks: list[Block] = [top]
     blocks += [heading("Slow GPUs"), slow_table(rows)]
     strips: dict[str, list[tuple[float, Verdict, Row]]] = defaultdict(list)
     for row in rows:
@@ -83,7 +85,10 @@ def compared(
     if any(row["basis"] == "by model" for row in found.groups):
         notices.append("Some GPUs were not in both campaigns, so they are compared by model, which is coarser.")
     tiles = [tile(states[state], state, look) for state, look in comparison.STATES.items() if states[state]]
-    top = summary("Comparison", word, verdict, sentence, device=device, facts=facts, notices=notices, tiles=tiles)
+    covers = about(found.recipes, (row["node"] for row in found.gpus))
+    top = summary(
+        "Comparison", word, verdict, sentence, device=device, facts=facts, notices=notices, tiles=tiles, covers=covers
+    )
     blocks: list[Block] = [top]
     if urgent := [row for row in found.gpus if comparison.STATES[row["state"]].rank < Verdict.PASS.rank]:
         shown = {"state": "State", CARD: "Node and GPU", "finding": "What was found"}

@@ -12,7 +12,7 @@ from gpuwb.model.results.records import Record
 from gpuwb.model.results.rows import RESULT_COLUMNS, result_rows
 from gpuwb.model.results.verdicts import Verdict, worst
 from gpuwb.views.html.blocks import Block, Panel
-from gpuwb.views.html.rendering import count, moment
+from gpuwb.views.html.rendering import count, moment, some_of
 from gpuwb.views.html.tables import CARD, Table
 from gpuwb.views.html.text import Dashboard, about, heading, noun_for, summary, tile
 from gpuwb.views.pages import figures, sections
@@ -64,8 +64,7 @@ def dashboard(
     sentence = f"{count(len(gpus), noun_for(device))} watched{f': {found}' if found else ''}. "
     sentence += sections.tally_sentence(records).replace(":", " tested:", 1) if records else "No test ran."
     if failing:
-        named = ", ".join(failing[:5]) + (", ..." if failing[5:] else "")
-        sentence += f" A test failure is still open on {count(len(failing), 'node')}: {named}."
+        sentence += f" A test failure is still open on {count(len(failing), 'node')}: {some_of(failing, 5)}."
     word = verdict.value if records or problems else _IDLE_WORDS.get(verdict, verdict.value)
     tiles = [tile(states[state], state.value, look) for state, look in _STATE_VERDICTS.items()]
     tests = [row for record in records for row in result_rows(record)]

@@ -67,6 +67,7 @@
   function enliven(holder) {
     // Those are for a notebook, where this script does not run.
     holder.querySelector(".rest")?.remove();
+    holder.querySelector(".tools").removeAttribute("style");
     const body = holder.querySelector("tbody");
     const status = holder.querySelector(".shown");
     const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search this table" });

@@ -31,6 +31,12 @@ _OUTPUT_PATIENCE_S = 300
 _PREPARED = "prepared.pickle"
 # What `run_notebook` returns after a second interrupt or a hang-up.
 ABANDONED = "it was stopped before it could clean up"
+_KERNEL_ARGUMENTS = [
+    # Or IPython would keep each cell, parameters and all, in the user's home folder.
+    "--HistoryManager.hist_file=:memory:",
+    # At its default, the garbage collector takes a quarter of a large report's time.
+    "--IPKernelApp.exec_lines=__import__('gc').set_threshold(100_000)",
+]
 
 
 def run_notebook(
@@ -118,8 +124,7 @@ def _execute(source: Path, values: dict[str, Any], folder: Path, progress: TextI
                     PREPARED_FILE_VARIABLE: str(folder / _PREPARED),
                 },
                 stdout=sys.__stderr__,
-                # Or IPython would keep each cell, parameters and all, in the user's home folder.
-                extra_arguments=["--HistoryManager.hist_file=:memory:"],
+                extra_arguments=_KERNEL_ARGUMENTS,
             )
             if is_abandoned.is_set():
                 abandon()

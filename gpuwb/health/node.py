@@ -152,7 +152,7 @@ def _with_unlisted(node: GpuNode, exported: list[Observation]) -> list[Observati
     )
     cards = [*exported, *(Observation(gpu, findings=[absent] if exported else []) for gpu in gpus)]
     for card in cards:
-        card.gpu = filled(card.gpu, Gpu(vendor=node.vendor, model=node.model))
+        card.gpu = replace(card.gpu, vendor=card.gpu.vendor or node.vendor, model=card.gpu.model or node.model)
     return cards
 
 

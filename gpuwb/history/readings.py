@@ -1,5 +1,6 @@
 """A reading: the little of one GPU's result that analyses need, kept beside the record so that they unpack none."""
 
+import functools
 from collections.abc import Sequence
 from datetime import datetime
 from statistics import median
@@ -108,6 +109,7 @@ def readings_of(record: Record) -> list[Reading]:
     return readings
 
 
+@functools.lru_cache(1024)
 def rate_name(action: str, measurement: str) -> str | None:
     """What tables and figures call a measurement that is a rate. Only copies over PCIe have two to an action."""
     if not measurement.endswith("_rate"):

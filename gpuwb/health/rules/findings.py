@@ -25,11 +25,14 @@ class State(StrEnum):
     @property
     def rank(self) -> int:
         """0 for the worst."""
-        return list(State).index(self)
+        return _RANKS[self]
 
     @property
     def is_fault(self) -> bool:
-        return self in (State.UNHEALTHY, State.WARNING)
+        return self in _FAULTS
+
+
+_RANKS, _FAULTS = {state: rank for rank, state in enumerate(State)}, frozenset((State.UNHEALTHY, State.WARNING))
 
 
 class HealthFinding(Struct, frozen=True, kw_only=True):

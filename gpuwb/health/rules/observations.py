@@ -30,8 +30,9 @@ class Observation:
 
     @property
     def state(self) -> State:
-        faults = (finding.state for finding in self.findings if finding.state.is_fault)
-        return min(faults, key=lambda state: state.rank, default=State.HEALTHY if self.is_conclusive else State.UNKNOWN)
+        if faults := [finding.state for finding in self.findings if finding.state.is_fault]:
+            return min(faults, key=lambda state: state.rank)
+        return State.HEALTHY if self.is_conclusive else State.UNKNOWN
 
     def absorb(self, other: "Observation") -> None:
         self.gpu, self.node = filled(self.gpu, other.gpu), self.node or other.node

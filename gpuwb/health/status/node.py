@@ -1,5 +1,6 @@
 """The status of a node, which is that of its worst GPU. It first settles which cards the node holds today."""
 
+import functools
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import pairwise
@@ -27,7 +28,7 @@ _A_MOMENT = timedelta(microseconds=1)
 _OPEN = Outcome(None, False, False)
 
 
-class NodeStatus(Struct, frozen=True, kw_only=True):
+class NodeStatus(Struct, frozen=True, kw_only=True, dict=True):
     facts: NodeFacts
     # As the sources gave it, before anything was added.
     health: NodeHealth
@@ -39,7 +40,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     # What its annotation should say: less the cards that have left, and with the failures of those that have come.
     tests: NodeTestStatus
 
-    @property
+    @functools.cached_property
     def worst(self) -> GpuStatus:
         return min(self.gpus, key=lambda gpu: (gpu.status.rank, gpu.health.state.rank, gpu.health.gpu == _NOBODY))
 

@@ -21,6 +21,7 @@
 # least_lanes             It accepts one PCIe lane on the GH200, GB200 and B300
 # peer_floor_gb_s         Azure's node health checks; only where every pair has a direct link. An inferred one is a
 #                         related model's, scaled by the speed of the links
+# all_reduce_gb_s         the bus bandwidth of a board of eight. Azure's node health checks; stas00/ml-engineering (B200)
 # power_w                 the default power limit, for the simulator and for a driver that does not give it
 # pcie_generation,        for the simulator; a real GPU is asked
 # ecc_by_default
@@ -109,14 +110,14 @@ NVIDIA A100 80GB PCIe:
 NVIDIA A100-SXM4-40GB:
   also: [nvidia-tesla-a100]
   second_hand: {memory_gib: 40, memory_gb_s: 1555, fp64: 19.5, fp32: 19.5, tf32: 156, fp16: 312, bf16: 312,
-    power_w: 400, least_lanes: 16, peer_floor_gb_s: 235, nvlinks: 12, gemm_percent: 77}
+    power_w: 400, least_lanes: 16, peer_floor_gb_s: 235, nvlinks: 12, gemm_percent: 77, all_reduce_gb_s: 228}
   inferred: {gemm_warn_percent: 55, gemm_fail_percent: 35}
   recalled: {int8: 624, pcie_generation: 4}
 NVIDIA A100-SXM4-80GB:
   also: [nvidia-a100-80gb]
   second_hand: {memory_gib: 80, memory_gb_s: 2039, fp64: 19.5, fp32: 19.5, tf32: 156, fp16: 312, bf16: 312,
     power_w: 400, pcie_generation: 4, least_lanes: 16, copy_floor_gb_s: 1173, peer_floor_gb_s: 238, nvlinks: 12,
-    gemm_percent: 77}
+    gemm_percent: 77, all_reduce_gb_s: 228}
   inferred: {gemm_warn_percent: 55, gemm_fail_percent: 35}
   recalled: {int8: 624}
 NVIDIA H20:
@@ -132,7 +133,8 @@ NVIDIA H100 PCIe:
 NVIDIA H100 80GB HBM3:
   also: [nvidia-h100-80gb, nvidia-h100-mega-80gb]
   second_hand: {memory_gib: 80, memory_gb_s: 3350, fp32: 67, tf32: 494.5, fp16: 989, bf16: 989, fp8: 1979, power_w: 700,
-    pcie_generation: 5, least_lanes: 16, copy_floor_gb_s: 1905, peer_floor_gb_s: 335, nvlinks: 18, gemm_percent: 77}
+    pcie_generation: 5, least_lanes: 16, copy_floor_gb_s: 1905, peer_floor_gb_s: 335, nvlinks: 18, gemm_percent: 77,
+    all_reduce_gb_s: 460}
   inferred: {gemm_warn_percent: 55, gemm_fail_percent: 35}
   recalled: {fp64: 67, int8: 1979}
 NVIDIA H100 NVL:
@@ -143,7 +145,7 @@ NVIDIA H100 NVL:
 NVIDIA H200:
   also: [nvidia-h200-141gb]
   second_hand: {memory_gib: 141, memory_gb_s: 4800, fp32: 67, tf32: 494.5, fp16: 989, bf16: 989, fp8: 1979,
-    power_w: 700, least_lanes: 16, peer_floor_gb_s: 335, nvlinks: 18, gemm_percent: 77}
+    power_w: 700, least_lanes: 16, peer_floor_gb_s: 335, nvlinks: 18, gemm_percent: 77, all_reduce_gb_s: 431}
   inferred: {gemm_warn_percent: 55, gemm_fail_percent: 35}
   recalled: {fp64: 67, int8: 1979, pcie_generation: 5}
 NVIDIA H200 NVL:
@@ -164,7 +166,7 @@ NVIDIA GH200 144G HBM3e:
   recalled: {fp64: 67, pcie_generation: 5}
 NVIDIA B200:
   second_hand: {memory_gib: 180, memory_gb_s: 8000, fp32: 80, tf32: 1125, fp16: 2250, bf16: 2250, fp8: 4500,
-    power_w: 1000, least_lanes: 16, copy_floor_gb_s: 4072.5, nvlinks: 18, gemm_percent: 72}
+    power_w: 1000, least_lanes: 16, copy_floor_gb_s: 4072.5, nvlinks: 18, gemm_percent: 72, all_reduce_gb_s: 682}
   inferred: {peer_floor_gb_s: 670, gemm_warn_percent: 50, gemm_fail_percent: 30}
   recalled: {fp64: 37, int8: 4500, pcie_generation: 5}
 NVIDIA GB200:
@@ -189,7 +191,7 @@ AMD Instinct MI250X/MI250:
 AMD Instinct MI300X:
   also: [AMD Instinct MI300X OAM, AMD Instinct MI300X VF]
   second_hand: {memory_gib: 192, memory_gb_s: 5300, fp32: 163.4, fp16: 1307, power_w: 750, peer_floor_gb_s: 44,
-    bf16: 1307, fp8: 2610, nvlinks: 7, gemm_percent: 38}
+    bf16: 1307, fp8: 2610, nvlinks: 7, gemm_percent: 38, all_reduce_gb_s: 314}
   recalled: {fp64: 163, pcie_generation: 5, least_lanes: 16, int8: 2610}
 AMD Instinct MI325X:
   also: [AMD Instinct MI325X OAM, AMD Instinct MI325X VF]

@@ -26,7 +26,8 @@ def health(
     saved: Annotated[
         list[Path] | None,
         typer.Option(
-            "--from", help="A metrics page, a kernel log, nvidia-smi -q -x or dcgmi diag -j. May be repeated."
+            "--from",
+            help="A saved log, report or metrics page, a folder of them, or - for standard input. May be repeated.",
         ),
     ] = None,
     node: flags.Nodes = None,

@@ -2,13 +2,16 @@
 
 import codecs
 import contextlib
+import gzip
+import io
 import itertools
 import logging
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
@@ -26,6 +29,7 @@ MAX_SAVED_BYTES = 1 << 30
 MAX_LINE_CHARACTERS = 16 << 20
 
 _CHUNK_BYTES = 1 << 20
+_GZIP = b"\x1f\x8b"
 # Without this list Windows-1252 is misread. latin_1 admits the stray bytes of a log.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _NOT_TEXT = "is not a text file. It may be packed, as with gzip, or cut off; or it mixes UTF-8 and UTF-16"
@@ -56,6 +60,23 @@ _LONGEST_PROMPT = 1000
 _LIST_KEYS = ("apiversion", "items", "kind", "metadata")
 
 
+class NotTextError(UsageError):
+    """The file is empty, or holds no text."""
+
+
+class Stream(NamedTuple):
+    """Stands in for a path: standard input, or what was uploaded."""
+
+    name: str
+    file: io.BufferedReader
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = str | Path | Stream
+
+
 def read_text(path: str | Path, most_bytes: int = MAX_WRITTEN_BYTES) -> str:
     """A file's text with plain newlines, less byte-order marks, colours, and any prompt or fence pasted with it."""
     with _within_memory(path):
@@ -69,8 +90,8 @@ def read_text(path: str | Path, most_bytes: int = MAX_WRITTEN_BYTES) -> str:
     return text
 
 
-def read_blocks(path: str | Path) -> Iterator[str]:
-    """A log's text in flat memory. Each block is whole lines; only the last may lack its newline."""
+def read_blocks(path: Source) -> Iterator[str]:
+    """A log's text in flat memory, gzip unpacked. Each block is whole lines; only the last may lack its newline."""
     is_blank, rest = True, ""
     for chunk in _decode_as_read(path):
         text = rest + chunk
@@ -84,7 +105,7 @@ def read_blocks(path: str | Path) -> Iterator[str]:
             yield block
     rest = _tidy_log(rest)
     if is_blank and not rest.strip():
-        raise UsageError(f"{path} is empty")
+        raise NotTextError(f"{path} is empty")
     if rest:
         yield rest
 
@@ -158,17 +179,21 @@ def _within_memory(source: str | Path) -> Iterator[None]:
         raise UsageError(f"{source} is too large for the memory that this process may use") from None
 
 
-def _chunks(path: str | Path, most_bytes: int) -> Iterator[bytes]:
+def _chunks(path: Source, most_bytes: int, *, unpacks: bool = False) -> Iterator[bytes]:
     """A pipe or a device has no size to ask for, and may have no end."""
     too_large = UsageError(f"{path} is larger than the limit of {_size(most_bytes)}")
     try:
-        with Path(path).expanduser().open("rb") as file:
-            if os.fstat(file.fileno()).st_size > most_bytes:
+        with path.file if isinstance(path, Stream) else Path(path).expanduser().open("rb") as stored:
+            if not isinstance(path, Stream) and os.fstat(stored.fileno()).st_size > most_bytes:
+                raise too_large
+            file = gzip.GzipFile(fileobj=stored) if unpacks and stored.peek(2).startswith(_GZIP) else stored
+            # Unpacking alone is quick, so a bomb is refused before any of it is parsed.
+            if file is not stored and stored.seekable() and (file.seek(most_bytes + 1) > most_bytes or file.seek(0)):
                 raise too_large
             size, has_wide, has_narrow = 0, False, False
             while chunk := file.read(_CHUNK_BYTES):
                 if not size and not chunk.strip(b"\0"):
-                    raise UsageError(f"{path} is not a text file: it holds only NUL bytes")
+                    raise NotTextError(f"{path} is not a text file: it holds only NUL bytes")
                 size += len(chunk)
                 if size > most_bytes:
                     raise too_large
@@ -177,6 +202,8 @@ def _chunks(path: str | Path, most_bytes: int) -> Iterator[bytes]:
                 if has_wide and has_narrow:
                     raise UsageError(f"{path} mixes UTF-8 and UTF-16, as `>>` in two shells does: save each part alone")
                 yield chunk
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path} is packed with gzip, and is cut off or damaged: `zcat` saves what is left") from error
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (RuntimeError, ValueError) as error:
@@ -187,15 +214,15 @@ def _size(count: int) -> str:
     return next(f"{count >> bits} {unit}" for bits, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")) if count >> bits)
 
 
-def _decode(data: bytes, path: str | Path) -> charset_normalizer.CharsetMatch:
+def _decode(data: bytes, path: Source) -> charset_normalizer.CharsetMatch:
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if match is None:
-        raise UsageError(f"{path} {_NOT_TEXT}")
+        raise NotTextError(f"{path} {_NOT_TEXT}")
     return match
 
 
-def _decode_as_read(path: str | Path) -> Iterator[str]:
-    chunks = _chunks(path, MAX_SAVED_BYTES)
+def _decode_as_read(path: Source) -> Iterator[str]:
+    chunks = _chunks(path, MAX_SAVED_BYTES, unpacks=True)
     first = next(chunks, b"")
     yield from codecs.iterdecode(itertools.chain([first], chunks), _decode(first, path).encoding, "replace")
 

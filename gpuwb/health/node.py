@@ -60,6 +60,20 @@ def judge_node(node: GpuNode, scrape: Scrape, pods: Sequence[Pod], observed: Ite
     )
 
 
+def saved_node_observations(node: GpuNode) -> list[Observation]:
+    """What a Node object says by itself. It lists no GPU, so it makes none healthy."""
+    observed = list(cluster_state.NodeObjects().read([node])[node.name])
+    quiet = silence(
+        "Node", "it shows no fault, which does not prove that there is none", "Read the node's exporter too."
+    )
+    rows = judge_node(node, quiet, [], ()).gpus
+    counted = list(dict.fromkeys(finding for row in rows for finding in row.findings if finding != quiet))
+    observed = [seen for seen in (*observed, Observation(Gpu(), findings=counted)) if seen.findings]
+    for seen in observed:
+        seen.node = node.name
+    return observed or [Observation(Gpu(), node.name, [quiet])]
+
+
 class _Cards:
     def __init__(self, node: GpuNode, scrape: Scrape) -> None:
         self._node = node

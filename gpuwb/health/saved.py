@@ -1,72 +1,151 @@
 """Health from saved files, each recognised by its content."""
 
 import logging
+import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+from ahocorasick_rs import AhoCorasick
+
+from gpuwb.cluster.results import described
+from gpuwb.cluster.results.saved import nodes_in
 from gpuwb.errors import GpuwbError, UsageError
-from gpuwb.files.reading import read_blocks
+from gpuwb.files.reading import NotTextError, Source, Stream, read_blocks, unwrap
+from gpuwb.health.node import saved_node_observations
+from gpuwb.health.readers.boots import Boot
 from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
-from gpuwb.health.readers.registry import FILE_READERS
+from gpuwb.health.readers.registry import FILE_READERS, FileReader
 from gpuwb.health.rules.findings import GpuHealth
 from gpuwb.health.rules.observations import Observation, merge
+from gpuwb.model.results.records import Gpu
 
 _log = logging.getLogger(__name__)
 
 # A report is anything but a kernel log. It is read whole, where a log is streamed.
-MAX_REPORT_BYTES = 64 << 20
-_KINDS = f"{', '.join(reader.description for reader in FILE_READERS)} or a kernel log (`dmesg`)"
+MAX_REPORT_BYTES, MAX_NODES_BYTES = 64 << 20, 256 << 20
+MAX_FILES = 10_000
+_NODE_LIST = re.compile(
+    r"""^[\s\-{\[]{0,200}+(?:[^\n]{0,200}?[{,]\s?)?["']?kind["']?\s*:\s*["']?Node(?:List)?\b""",
+    re.IGNORECASE | re.MULTILINE,
+)
 # What people bring by mistake, and what to bring in its place.
 _NEAR_MISSES = {
-    r"Link \d+: |NVLink": "the state of NVLinks. Use the output of `nvidia-smi -q -x`, and `dmesg` for link errors",
-    r"NVIDIA-SMI has failed|Failed to initialize NVML": "nvidia-smi failing. Use the output of `dmesg`",
+    r"NVIDIA-SMI has failed|initialize NVML|No devices were found": "nvidia-smi failing. Use the output of `dmesg`",
+    r"Link \d+: ": "part of a list of NVLinks. Use the whole output of `nvidia-smi nvlink -s`",
     r"NVIDIA-SMI|NVSMI LOG|UUID: GPU-": "other output of nvidia-smi. Use that of `nvidia-smi -q -x`",
-    r"\| Diagnostic +\| Result": "DCGM's table. Use the output of the same `dcgmi diag` with -j",
-    r"AMD-SMI|ROCm System|\"asic\"|Associated Workload": "output of AMD's tools. Use their exporter's /metrics page",
+    r", (NVIDIA|Tesla|GPU-)": "nvidia-smi's CSV with no header. Leave out `noheader`",
+    r"AMD-SMI|ROCm System|Associated Workload": "other output of AMD's tools. Use that of `amd-smi metric --ecc`",
     r"\"resultType\"": "an answer of Prometheus. Give the server's address to --prometheus",
 }
 
 
-def read_saved(paths: Sequence[str | Path]) -> list[GpuHealth]:
-    """The files are merged by UUID or PCI address, and the worst evidence wins."""
+def _read_nodes(text: str, place: str) -> list[Observation]:
+    return [seen for node in nodes_in(unwrap(text), place) for seen in saved_node_observations(node)]
+
+
+_READERS = (*FILE_READERS, FileReader("saved nodes", ("role",), described.MARK, _read_nodes))
+_KEYWORDS = sorted({keyword for reader in _READERS for keyword in reader.keywords})
+_FINDER = AhoCorasick(_KEYWORDS)
+# Characters on either side of a keyword.
+_NEAR = 1000
+_KINDS = ", ".join(dict.fromkeys(reader.description for reader in _READERS))
+_KINDS += ", a kernel log (`dmesg`) or nvidia-bug-report.log"
+
+
+class _OtherKindError(UsageError):
+    """The file is none that health is read from."""
+
+
+class _File(NamedTuple):
+    name: str
+    log: KernelLog
+    reported: list[Observation]
+
+
+def read_saved(paths: Sequence[Source]) -> list[GpuHealth]:
+    """The files are merged by UUID or PCI address, and the worst evidence wins. `-` is standard input."""
     if not paths:
         raise UsageError(f"name at least one file: {_KINDS}")
+    files = [file for path in dict.fromkeys(paths) for file in _read_path(path)]
+    # A rotated log has the fault in one file, and the reboot in the next.
+    boots: dict[str, list[Boot]] = defaultdict(list)
+    for host, own in (item for file in files for item in file.log.boots.items()):
+        boots[host or ""] += [boot._replace(place=0) for boot in own if host]
     observations = []
-    for path in paths:
-        try:
-            observations += _read_file(path)
-        except UsageError:
-            raise
-        except GpuwbError as error:
-            raise UsageError(f"{path}: {error}") from error
+    for file in files:
+        found = [*file.reported, *file.log.observations(boots)]
+        if not found:
+            _log.warning(
+                "%s is a kernel log with no XID or other fault in it, which says nothing of any GPU", file.name
+            )
+        for seen in found:
+            seen.node = seen.node or file.log.host
+        observations += found
     hosts = {said.node for said in observations}
     cards = merge(observations)
     if vanished := sorted(host for host in hosts - {card.node for card in cards} if host):
         _log.warning(
             "the evidence from %s was matched to GPUs that another file places on a different host", vanished[0]
         )
-    return [card.conclude() for card in cards]
+    # A row that says nothing of a node is only for where there is no other.
+    listed = {host for card in cards if card.gpu != Gpu() for host in (card.node, None)}
+    return [card.conclude() for card in cards if card.gpu != Gpu() or card.state.is_fault or card.node not in listed]
 
 
-def _read_file(path: str | Path) -> list[Observation]:
+def _read_path(path: Source) -> list[_File]:
+    if isinstance(path, Stream):
+        return [_read_file(path)]
+    if str(path) == "-":
+        return [_read_file(Stream("standard input", open(0, "rb", closefd=False)))]
+    if not os.path.isdir(os.path.expanduser(path)):  # noqa: PTH111, PTH112
+        return [_read_file(path)]
+    files = list(_read_folder(Path(path).expanduser()))
+    if not files:
+        raise UsageError(f"the folder {path} has none of the files that gpuwb reads health from: {_KINDS}")
+    return files
+
+
+def _read_folder(folder: Path) -> Iterator[_File]:
+    """A file of another kind is passed over. One of a known kind that is damaged may hide a fault, and is not."""
+    is_shown = (
+        path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    paths = sorted(islice(filter(Path.is_file, is_shown), MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise UsageError(f"the folder {folder} has more than the limit of {MAX_FILES:,} files")
+    for path in paths:
+        try:
+            yield _read_file(path)
+        except (NotTextError, _OtherKindError):
+            _log.warning("%s is none of the files that gpuwb reads health from, and is left out", path)
+
+
+def _read_file(path: Source) -> _File:
     """People paste the output of several commands into one file."""
     log, reports = KernelLog(), _Reports()
     head = ""
-    for block in read_blocks(path):
-        head = head or block
-        log.read(block)
-        reports.add(block)
-    observations = [*reports.observations(str(path)), *log.observations()]
-    if observations:
-        return observations
-    if log.has_driver_lines or is_kernel_log(head):
-        _log.warning("%s is a kernel log with no XID in it, which says nothing of any GPU", path)
-        return []
+    try:
+        for block in read_blocks(path):
+            head = head or block
+            reports.add(block)
+            # A condition may quote a line of the kernel's, long after it has been cleared.
+            if not reports.is_node_list:
+                log.read(block)
+        reported = reports.observations(str(path))
+    except UsageError:
+        raise
+    except GpuwbError as error:
+        raise UsageError(f"{path}: {error}") from error
+    if reported or log.has_lines or (is_kernel_log(head) and not reports.is_node_list):
+        return _File(str(path), log, reported)
     if reports.size:
-        raise UsageError(f"{path} names no GPU")
+        raise _OtherKindError(f"{path} names no GPU")
     advice = next((f". It looks like {text}" for mark, text in _NEAR_MISSES.items() if re.search(mark, head)), "")
-    raise UsageError(f"{path} is none of the files that gpuwb reads health from: {_KINDS}{advice}")
+    raise _OtherKindError(f"{path} is none of the files that gpuwb reads health from: {_KINDS}{advice}")
 
 
 class _Reports:
@@ -74,28 +153,43 @@ class _Reports:
 
     def __init__(self) -> None:
         self.size = 0
+        # Nodes as JSON or YAML, which share a file with nothing else.
+        self.is_node_list = False
         self._blocks: list[str] = []
+        self._readers: set[FileReader] = set()
 
     def add(self, block: str) -> None:
-        if not self.size and not self._begins_in(block):
+        self.is_node_list |= not self._blocks and _NODE_LIST.search(block[: 1 << 16]) is not None
+        # The first block is searched whole, since most files have no other.
+        self._readers |= set() if self.is_node_list else self._found_in(block, whole=not self._blocks)
+        if not (self._readers or self.is_node_list):
             # A report's opening may lie just before what marks it.
             self._blocks = [block]
             return
         self._blocks.append(block)
         self.size += len(block)
-        if self.size > MAX_REPORT_BYTES:
-            limit = f"the limit of {MAX_REPORT_BYTES >> 20} MiB"
+        if self.size > (most := MAX_NODES_BYTES if self.is_node_list else MAX_REPORT_BYTES):
+            limit = f"the limit of {most >> 20} MiB"
             raise GpuwbError(
-                f"its metrics or reports are larger than {limit}. Only a kernel log on its own may be larger"
+                f"its nodes, metrics or reports are larger than {limit}. Only a kernel log on its own may be larger"
             )
 
     def observations(self, place: str) -> list[Observation]:
         text = "".join(self._blocks) if self.size else ""
-        return [seen for reader in FILE_READERS if reader.matches(text) for seen in reader.read(text, place)]
+        if self.is_node_list:
+            return _read_nodes(text, place)
+        return [seen for reader in _READERS if reader in self._readers for seen in reader.read(text, place)]
 
-    def _begins_in(self, block: str) -> bool:
-        # The lenient searches are too slow for every block of a long log.
-        lowered = block.lower()
-        keywords = (keyword for reader in FILE_READERS for keyword in reader.keywords)
-        is_worth_a_look = not self._blocks or any(keyword in lowered for keyword in keywords)
-        return is_worth_a_look and any(reader.matches(block) for reader in FILE_READERS)
+    def _found_in(self, block: str, *, whole: bool) -> set[FileReader]:
+        """The marks are too slow to seek all through a long log, so they are sought near their keywords."""
+        lowered, places = block.lower(), defaultdict(list)
+        for number, start, _ in _FINDER.find_matches_as_indexes(lowered, overlapping=True):
+            places[_KEYWORDS[number]].append(start)
+
+        def is_found(reader: FileReader) -> bool:
+            starts = [start for keyword in reader.keywords for start in places[keyword]]
+            if whole or len(starts) * 4 * _NEAR > len(lowered):
+                return reader.mark.search(lowered) is not None
+            return any(reader.mark.search(lowered, max(0, start - _NEAR), start + _NEAR) for start in starts)
+
+        return {reader for reader in _READERS if reader not in self._readers and is_found(reader)}

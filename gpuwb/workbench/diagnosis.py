@@ -45,7 +45,7 @@ _Section = tuple[str, list[tuple[str, str]]]
 
 
 def read_health(*paths: str | Path) -> pd.DataFrame:
-    """A row for each GPU in saved metrics pages, kernel logs, `nvidia-smi -q -x` and `dcgmi diag -j`."""
+    """A row for each GPU in saved logs, bug reports, metrics pages, nodes and tools' output. A path may be a folder."""
     return frame(health_rows(read_saved(paths)), HEALTH_COLUMNS)
 
 

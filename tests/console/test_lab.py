@@ -11,6 +11,8 @@ from gpuwb.sandbox.control import NotRunningError, Sandbox
 from tests.commands import BIN, ROOT
 from tests.commands import gpuwb as run
 from tests.console.jupyter import lab, run_all_cells
+from tests.health.kinds import KINDS
+from tests.health.texts import xid_line
 
 NOTEBOOK = ROOT / "notebooks" / "workbench.ipynb"
 
@@ -63,6 +65,15 @@ def test_in_jupyterlab_a_node_is_picked_tested_and_its_event_found(
         console.get_by_label(f"{name}, GPU 1: failed").click()
         press(f"Triage {name}")
         console.get_by_text(f"{name} (context gpuwb-sandbox): unhealthy").wait_for()
+        console.get_by_text("Paste or upload a log or report").click()
+        console.locator(".paste textarea").fill(xid_line(79))
+        press("Diagnose the text")
+        console.get_by_text("XID 79, the GPU has fallen off the bus").wait_for()
+        (tmp_path / "report.gz").write_bytes(KINDS["bug-report-packed"].faulty)
+        with page.expect_file_chooser() as chooser:
+            console.get_by_role("button", name="Upload files").click()
+        chooser.value.set_files(tmp_path / "report.gz")
+        console.get_by_text("Of 2 GPUs: 1 unhealthy, 1 healthy.").wait_for()
         assert console.get_by_role("alert").filter(has_text="Error").count() == 0
         assert outside == []
     assert Sandbox.find().gpus(name)

@@ -1,6 +1,7 @@
 """Saved files that are damaged, cut off or too large: the readers refuse them, or at least call no sick GPU healthy."""
 
 import contextlib
+import gzip
 import itertools
 import json
 import subprocess
@@ -254,7 +255,17 @@ def test_each_limit_is_a_refusal_within_a_cap_on_memory_and_time(unruly, tmp_pat
     (tmp_path / "one-line").write_text("x" * (20 << 20))
     with (tmp_path / "huge").open("w") as file:
         file.truncate(2 << 30)
-    command = [sys.executable, "-c", UNDER_A_CAP, unruly, *paths, "one-line", "huge"]
+    (tmp_path / "bomb").write_bytes(gzip.compress(xid_line(13).encode() * 200_000) * 100)
+    (tmp_path / "nodes").write_bytes(gzip.compress(b"kind: Node\n" * 1_000_000) * 30)
+    command = [sys.executable, "-c", UNDER_A_CAP, unruly, *paths, "one-line", "huge", "bomb", "nodes"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    causes = [*files, "longer than", "larger than", "its page is larger than", "limit of 256 MiB"]
+    causes = [
+        *files,
+        "longer than",
+        "larger than",
+        "limit of 1 GiB",
+        "limit of 256 MiB",
+        "its page is larger than",
+        "limit of 256 MiB",
+    ]
     assert [(cause, line) for cause, line in zip(causes, printed, strict=True) if cause not in line] == []

@@ -159,6 +159,9 @@ def test_a_dead_exporter_is_unknown_and_amds_label_still_speaks(sandbox, node):
         ({"type": "AcceleratedHardwareReady", "status": "False", "reason": "NvidiaNVLinkError"}, "unhealthy", None),
         ({"type": "AcceleratedHardwareReady", "status": "False", "reason": "DCGMError"}, "warning", None),
         ({"type": "AcceleratedHardwareReady", "status": "False", "reason": "FabricManagerNotRunning"}, "warning", None),
+        ({"type": "SysLogsXIDError", "status": "True", "message": "ErrorCode:119 PCI:0000:ff:00"}, "unhealthy", 119),
+        ({"type": "GPUMissing", "status": "True"}, "unhealthy", None),
+        ({"type": "AMDGPUProblem", "status": "True"}, "unhealthy", None),
     ],
 )
 def test_the_clouds_conditions(sandbox, node, raised, state, xid):
@@ -168,6 +171,13 @@ def test_the_clouds_conditions(sandbox, node, raised, state, xid):
     assert (len(cards), extra.gpu, extra.state, extra.findings[0].xid) == (2, Gpu(), state, xid)
     set_status(sandbox, name, conditions=[READY, raised | {"status": str(raised["status"] != "True")}])
     assert states(health_of(sandbox, name)) == ["healthy"] * 2
+
+
+def test_nvsentinels_condition_goes_to_the_gpu_that_it_names(sandbox, node):
+    name = node()
+    message = f"ErrorCode:48 GPU_UUID:{sandbox.gpus(name)[1].gpu.uuid} Recommended Action=COMPONENT_RESET;"
+    set_status(sandbox, name, conditions=[READY, {"type": "SysLogsXIDError", "status": "True", "message": message}])
+    assert states(health_of(sandbox, name)) == ["healthy", "unhealthy"]
 
 
 def test_the_kubelet_names_a_sick_gpu_that_a_pod_holds(sandbox, node):

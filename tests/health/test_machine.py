@@ -58,6 +58,13 @@ def test_a_stalled_driver_is_left_and_the_kernel_log_still_speaks(driver):
     assert "did not answer" in health.problems[0]
 
 
+def test_the_lines_that_count_in_a_saved_log_count_here_too(driver):
+    lines = ("amdgpu 0000:2b:00.0: amdgpu: GPU reset(2) failed", "mlx5_core 0000:3a:00.0 ens3: TX timeout detected")
+    driver(files={"dev/kmsg": "".join(f"3,{number},1000000,-;{line}\n" for number, line in enumerate(lines))})
+    found = [(row.gpu.pci, row.state) for row in read_machine(Backend.CUDA, patience_s=60).gpus]
+    assert found == [("0000:2b:00.0", "unhealthy"), (None, "warning")]
+
+
 @pytest.mark.parametrize(("start", "cause"), [("raise pynvml.NVMLError(12)", "no NVIDIA"), ("os._exit(9)", "status 9")])
 def test_no_driver_is_unknown(driver, start, cause):
     driver(start)

@@ -293,7 +293,11 @@ def test_a_coloured_log_reads_the_same(read):
     [
         ("", "is empty"),
         ("Dear support,\n", "none of the files"),
-        (f"GPU 0: A100 (UUID: {UUIDS[0]})\n\t Link 0: 25 GB/s\n", "NVLinks. Use the output of `nvidia-smi -q -x`"),
+        ("\t Link 0: 25 GB/s\n", "NVLinks. Use the whole output of `nvidia-smi nvlink -s`"),
+        ("0, NVIDIA H200, 0\n", "Leave out `noheader`"),
+        ("name, ecc.errors.uncorrected.volatile.total\nNVIDIA H200, 0\n", "add index,uuid"),
+        ("index, name, gpu_recovery_action\n0, NVIDIA H200, None\n1, NVIDIA H2", "row 2 .* is cut off"),
+        ("Name: n1\nRoles: <none>\nCapacity:\n  nvidia.com/gpu: 8\nAllocatable:\n  cpu: 4\n", "cut off"),
         ("| NVIDIA-SMI 580.82.09 |\n", "Use that of `nvidia-smi -q -x`"),
         (quiet_page(1) + "# TYPE DCGM_FI_DEV_XID_ERRORS gauge\n" + dcgm("XID_ERORS", 79), "line 3 is damaged"),
         (quiet_page(1) + "> " + dcgm("XID_ERRORS", 79), "line 2"),

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpuwb.cluster.client import keys, quantities
 from gpuwb.cluster.client.objects import Node, Quantities, condition
+from gpuwb.cluster.nodes.hami import hami_cards
 from gpuwb.model.gpus.flavours import flavour_for
 from gpuwb.model.gpus.selection import MOST_DEVICES
 from gpuwb.model.recipes.limits import model_from_label
@@ -192,11 +193,15 @@ def describe(node: Node) -> GpuNode | None:
         return None
     allocatable = gpu_quantities(node.status.allocatable)
     sharing, replicas = _sharing(labels, capacity)
+    model, cards = _model(labels, family), _cards(labels, capacity, sharing, replicas)
+    if hami := hami_cards(node.metadata.annotations, sum(capacity.values())):
+        model, cards, replicas = model or hami.model, hami.gpus, hami.replicas
+        sharing = "time-slicing" if sharing == "none" else sharing
     return GpuNode(
         source=node,
         vendor=vendor,
-        model=_model(labels, family),
-        gpus=_cards(labels, capacity, sharing, replicas),
+        model=model,
+        gpus=cards,
         sharing=sharing,
         replicas=replicas,
         capacity=capacity,

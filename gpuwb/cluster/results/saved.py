@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuwb.cluster.client.objects import Event, Node, Quantities
 from gpuwb.cluster.nodes.inventory import GpuNode, describe, gpu_quantities
+from gpuwb.cluster.results.described import described_nodes
 from gpuwb.cluster.results.events import as_test_event
 from gpuwb.errors import UsageError
 from gpuwb.files.fields import build, fold, ignore, value_of
@@ -35,8 +36,12 @@ _CORE_NAMES = {"note": "message", "deprecatedsource": "source", "deprecatedlastt
 
 
 def read_nodes(path: str | Path) -> list[GpuNode]:
-    """The GPU nodes in the output of `kubectl get nodes -o json` or `-o yaml`."""
-    found = _objects(read_text(path, MAX_SAVED_BYTES), path, "Node", "metadata", "with -o json or -o yaml")
+    """The GPU nodes in the output of `kubectl get nodes -o json` or `-o yaml`, or of `kubectl describe node`."""
+    return nodes_in(read_text(path, MAX_SAVED_BYTES), str(path))
+
+
+def nodes_in(text: str, path: str) -> list[GpuNode]:
+    found = list(described_nodes(text, path)) or _objects(text, path, "Node", "metadata", "with -o json or -o yaml")
     return list(filter(None, (describe(_node(item, f"{path}: nodes[{n}]")) for n, item in enumerate(found))))
 
 

@@ -1,68 +1,79 @@
-"""The NVIDIA driver's lines in a kernel log: dmesg in any time format, the journal, syslog or raw kmsg."""
+"""The faults in a kernel log: dmesg in any time format, the journal, syslog or raw kmsg."""
 
+import functools
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from ahocorasick_rs import AhoCorasick
+from msgspec.structs import replace
+
 from gpuwb.errors import GpuwbError
 from gpuwb.files.text import printable
+from gpuwb.health.readers.boots import Boot, has_booted_since, is_later, time_as_written, time_in
+from gpuwb.health.readers.kernel_lines import ADDRESS, KEYWORDS, VENDORS, fault_in
+from gpuwb.health.rules.faults import Fault, outlasts_a_reboot
 from gpuwb.health.rules.findings import HealthFinding, State, silence
 from gpuwb.health.rules.observations import Observation, pci_address, stated
 from gpuwb.health.rules.xids import severity_of, sxid_finding, xid_finding
-from gpuwb.model.gpus.xids import REBOOT
 from gpuwb.model.results.records import Gpu
 
 SOURCE = "kernel log"
 
 MAX_FAULTS = 100_000
 _LONGEST_LINE = 1000
-_ADDRESS = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.\d)?)"
+_MOST_BOOTS = 1000
+_FIRST_LINE, _JOURNAL_MARKS, _THIS_BOOT = "Linux version ", ("-- Boot ", "-- Reboot --"), "journalctl -b -0:"
+_BUG_REPORT_HOST = "uname: Linux "
+_WORDS = ("Xid", "NVRM:", _FIRST_LINE, *_JOURNAL_MARKS, _THIS_BOOT, _BUG_REPORT_HOST, *KEYWORDS)
+# Its lines are few among millions, so a log is searched and not split.
+_FINDER = AhoCorasick(_WORDS)
 _XID = r"Xid[ \t]?\((?=PCI|\d)"
-# Only looked at, since raw kmsg and syslog write a message of several lines on one.
-_TEXT = rf"(?=(?P<text>.{{0,{_LONGEST_LINE}}}))"
-# These lines are few among millions, so a log is searched and not split, by patterns that begin with a literal.
-_XID_LINE = re.compile(rf"{_XID}(?:PCI:)?{_ADDRESS}?(?:[^)\n]{{0,40}}\):[ \t]*+(?P<code>[0-9]{{1,6}}),)?{_TEXT}")
+# Raw kmsg and syslog write a message of several lines on one, so several may match in a line.
+_TEXT = rf"(?P<text>.{{0,{_LONGEST_LINE}}})"
+_XID_LINE = re.compile(rf"{_XID}(?:PCI:)?{ADDRESS}?(?:[^)\n]{{0,40}}\):[ \t]*+(?P<code>[0-9]{{1,6}}),)?{_TEXT}")
 _OTHER_LINE = re.compile(rf"NVRM:[ \t]*+(?!{_XID}){_TEXT}")
 _XID_STUMP = re.compile(r"Xid(\s*\(.*)?")
-_NAMED = re.compile(rf"GPU\s(?:at\s(?:PCI:)?)?{_ADDRESS}(?::\s(?P<uuid>GPU-[0-9a-fA-F-]{{36}}))?")
+_CAUSE = re.compile(r"caused by previous Xid ([0-9]{1,6})")
+_NAMED = re.compile(rf"GPU\s(?:at\s(?:PCI:)?)?{ADDRESS}(?::\s(?P<uuid>GPU-[0-9a-fA-F-]{{36}}))?")
 _SERIAL = re.compile(r"GPU Board Serial Number: (\S+)")
 _PROCESS = re.compile(r"(?:pid=[^,]*, )?(?:name=[^,]*, )?")
-_ZONED_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)")
-_LOCAL_TIME = re.compile(r"[A-Z][a-z]{2} +\d{1,2} \d\d:\d\d:\d\d(?: \d{4}\b)?|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
-_UPTIME = re.compile(r"\[ *(\d+)\.\d+\]")
-_HOST = re.compile(r"(?<!\S)([A-Za-z][\w.-]*+)\skernel:")
+# Any word but a number, which is a time.
+_HOST = re.compile(r"(?![0-9]+(\.[0-9]+)?$)[A-Za-z0-9][\w.-]*")
 _KERNEL_LINE = re.compile(
     r"^(?:<\d+>|\w+ *:\w+ *: )?(?:\[ *\d+\.\d+(?: <[ \d.]+>)?\]|\[\w{3} \w{3} +\d+ [\d:]{8} \d{4}\]"
     r"|\[\w{3} ?\d+ \d\d:\d\d\]|\d{4}-\d\d-\d\dT[\d:]{8},\d{6}[+-]|\d+,\d+,\d+,[-c+][^;\n]{0,40};|Linux version )"
-    r"| kernel: ",
+    r"| kernel: |Start of NVIDIA bug report",
     re.MULTILINE,
 )
-_UNREADABLE, _NO_START = "unreadable", "no-start"
-_UNCODED = {
-    _UNREADABLE: ("an XID line is cut off or unreadable", "Save the log again."),
-    _NO_START: ("the driver could not start the GPU", f"See whether nvidia-smi lists it. If not: {REBOOT}"),
-}
 
 
-class _Fault(NamedTuple):
+class _Kind(NamedTuple):
     host: str | None
     # As the log spells it.
     address: str | None
-    # "Xid", "SXid", or the key of a fault that has no code.
-    kind: str
+    # "Xid", "SXid", "cause" for an XID that another names as its cause, or a fault that has no code.
+    name: str | Fault
     code: int = 0
     severity: State | None = None
+    # None for a fault of the node.
+    vendor: str | None = "nvidia"
 
 
 @dataclass
 class _Burst:
-    """One fault writes many lines. The last is kept, and the rest are counted."""
+    """One fault writes many lines. The latest is kept, and the rest are counted."""
 
     count: int = 0
     prefix: str = ""
     text: str = ""
+    time: datetime | None = None
+    place: int = 0
+    # Whether some line had no time of day, and so may be of any boot.
+    is_undated: bool = False
 
 
 def is_kernel_log(text: str) -> bool:
@@ -73,39 +84,94 @@ class KernelLog:
     """Takes a log in blocks of whole lines, and keeps only what they say of each device."""
 
     def __init__(self) -> None:
-        self.has_driver_lines = False
+        # Whether it has any of the lines that are read.
+        self.has_lines = False
+        # A bug report names the machine that all of it is about.
+        self.host: str | None = None
+        self.boots: dict[str | None, list[Boot]] = defaultdict(list)
         self._devices: dict[tuple[str | None, str | None], Observation] = {}
-        self._bursts: dict[_Fault, _Burst] = defaultdict(_Burst)
+        self._bursts: dict[_Kind, _Burst] = defaultdict(_Burst)
         self._last_named: dict[str | None, Observation] = {}
+        self._read = self._place = 0
 
     def read(self, block: str) -> None:
-        for line in _OTHER_LINE.finditer(block):
-            self.has_driver_lines = True
-            self._read_message(_prefix(block, line.start()), _message(line["text"]))
-        for line in _XID_LINE.finditer(block):
-            prefix = _prefix(block, line.start())
-            address, code, text = line.group("pci", "code", "text")
-            if code is None:
-                self._count(_Fault(_host(prefix), address, _UNREADABLE), prefix, line[0] + _message(text))
-                continue
-            text = _message(text)
-            severity = severity_of(_own_words(text)) if "atal" in text else None
-            kind = "SXid" if prefix.endswith("S") else "Xid"
-            self._count(_Fault(_host(prefix), address, kind, int(code), severity), prefix, text)
-        if max(len(self._bursts), len(self._devices)) > MAX_FAULTS:
+        line_end = 0
+        for number, start, end in _FINDER.find_matches_as_indexes(block):
+            word, self._place = _WORDS[number], self._read + start
+            if word == "Xid":
+                if line := _XID_LINE.match(block, start):
+                    self._read_xid(_prefix(block, start), line)
+            elif word == "NVRM:":
+                if line := _OTHER_LINE.match(block, start):
+                    self.has_lines = True
+                    self._read_message(_prefix(block, start), _message(line["text"]))
+            elif start >= line_end:
+                line_end = end + len(block[end : end + _LONGEST_LINE].partition("\n")[0])
+                self._read_other(word, block, start, line_end)
+        self._read += len(block)
+        if max(len(self._bursts), len(self._devices), len(self.boots)) > MAX_FAULTS:
             raise GpuwbError(f"the log names more than the limit of {MAX_FAULTS:,} different faults or devices")
 
-    def observations(self) -> list[Observation]:
-        """One for each device that the log names. A log never proves one healthy: its start may be gone."""
-        for fault, burst in self._bursts.items():
-            model = "NVSwitch" if fault.kind == "SXid" else None
-            self._device(fault.host, fault.address).absorb(
-                Observation(Gpu(model=model), findings=[_finding(fault, burst)])
-            )
+    def observations(self, other_boots: Mapping[str, Iterable[Boot]] | None = None) -> list[Observation]:
+        """One for each device that the log names. A log never proves one healthy: its start may be gone.
+
+        `other_boots` are those in other files, by host.
+        """
+        of_nodes: dict[str | None, Observation] = {}
+        for kind, burst in self._telling_bursts():
+            finding = _finding(kind, burst)
+            boots = [*self.boots.get(kind.host, ()), *(other_boots or {}).get(kind.host or "", ())]
+            has_booted = burst.time and not burst.is_undated and has_booted_since(burst.time, burst.place, boots)
+            if has_booted and not outlasts_a_reboot(finding):
+                text, step = f"before the last reboot: {finding.text}", "Test the node, if that was not done since."
+                finding = replace(finding, state=State.UNKNOWN, text=text, next_step=step)
+            if kind.vendor is None:
+                of_nodes.setdefault(kind.host, Observation(Gpu(), kind.host)).findings.append(finding)
+            else:
+                model = "NVSwitch" if kind.name == "SXid" else None
+                self._device(kind.host, kind.address, kind.vendor).absorb(
+                    Observation(Gpu(model=model), findings=[finding])
+                )
         quiet = silence(SOURCE, "it shows no fault, which does not prove that there is none")
         for card in self._devices.values():
             card.findings = card.findings or [quiet]
-        return list(self._devices.values())
+        return [*self._devices.values(), *of_nodes.values()]
+
+    def _telling_bursts(self) -> Iterator[tuple[_Kind, _Burst]]:
+        """Less those that only repeat another, and with PCIe errors put to the GPU that they hit."""
+        seen = {(kind.host, pci_address(kind.address or ""), kind.name, kind.code) for kind in self._bursts}
+        gpus = {(kind.host, pci_address(kind.address or "")): kind.vendor for kind in self._bursts if kind.vendor}
+        gpus |= dict.fromkeys(self._devices, "nvidia")
+        fatal = {host for host, _, name, _ in seen if name in (Fault.PCIE_FATAL, Fault.PCIE_FATAL_ELSEWHERE)}
+        placed = {host for host, _, name, _ in seen if name in (Fault.PCIE_FATAL, Fault.PCIE_UNRECOVERED)}
+        broken = {
+            kind.host
+            for kind, burst in self._bursts.items()
+            if kind.name == "Xid" and _finding(kind, burst).state is State.UNHEALTHY
+        }
+        for kind, burst in self._bursts.items():
+            host, pci = kind.host, pci_address(kind.address or "")
+            if kind.name is Fault.PCIE_UNRECOVERED and host in fatal:
+                yield kind._replace(name=Fault.PCIE_FATAL), burst
+            elif kind.name is Fault.PCIE_FATAL_ELSEWHERE and (host, pci) in gpus:
+                yield kind._replace(name=Fault.PCIE_FATAL, vendor=gpus[host, pci]), burst
+            elif not (
+                (kind.name is Fault.PCIE_FATAL_ELSEWHERE and host in placed)
+                or (kind.name is Fault.NEEDS_RESET and kind.vendor is None and host in broken)
+                or (kind.name == "cause" and (host, pci, "Xid", kind.code) in seen)
+            ):
+                yield kind, burst
+
+    def _read_xid(self, prefix: str, line: re.Match[str]) -> None:
+        address, code, text = line.group("pci", "code", "text")
+        if code is None:
+            self._count(_Kind(_host(prefix), address, Fault.UNREADABLE_XID), prefix, line[0])
+            return
+        host, text = _host(prefix), _message(text)
+        severity = severity_of(_own_words(text)) if "atal" in text else None
+        self._count(_Kind(host, address, "SXid" if prefix.endswith("S") else "Xid", int(code), severity), prefix, text)
+        if "caused by" in text and (cause := _CAUSE.search(text)):
+            self._count(_Kind(host, address, "cause", int(cause[1])), prefix, f"XID {code} names it as its cause")
 
     def _read_message(self, prefix: str, message: str) -> None:
         host = _host(prefix)
@@ -118,21 +184,54 @@ class KernelLog:
         if card and (serial := _SERIAL.match(message)):
             card.absorb(Observation(Gpu(serial=stated(serial[1]))))
         elif "fallen off the bus" in message:
-            self._count(_Fault(host, card.gpu.pci if card else None, "Xid", 79), prefix, message)
+            self._count(_Kind(host, card.gpu.pci if card else None, "Xid", 79), prefix, message)
         elif named and "RmInitAdapter failed" in message:
-            self._count(_Fault(host, named["pci"], _NO_START), prefix, message)
+            self._count(_Kind(host, named["pci"], Fault.NO_START), prefix, message)
+        elif "NV_ERR_RESET_REQUIRED" in message:
+            self._count(
+                _Kind(host, named and named["pci"], Fault.NEEDS_RESET, vendor=named and "nvidia"), prefix, message
+            )
         elif _XID_STUMP.fullmatch(message):
-            self._count(_Fault(host, None, _UNREADABLE), prefix, message)
+            self._count(_Kind(host, None, Fault.UNREADABLE_XID), prefix, message)
 
-    def _device(self, host: str | None, address: str | None) -> Observation:
+    def _read_other(self, word: str, block: str, start: int, end: int) -> None:
+        prefix = _prefix(block, start)
+        if word == _FIRST_LINE:
+            # Another program's line may quote these words.
+            self._note_boot([prefix] if prefix.rstrip().endswith(("kernel:", "]")) or not _has_words(prefix) else [])
+        elif word in _JOURNAL_MARKS or word == _THIS_BOOT:
+            # With `journalctl -r`, the first line of a boot is the one above its mark.
+            above = [_prefix(block, max(0, start - len(prefix) - 1))] if word != _THIS_BOOT else []
+            below = block[end + 1 : end + _LONGEST_LINE].partition("\n")[0]
+            self._note_boot([] if prefix.strip() or not time_in(below) else [below, *above])
+        elif word == _BUG_REPORT_HOST:
+            self.host = self.host or next(iter(block[start + len(word) : end].split()), None)
+        elif found := fault_in(line := prefix + block[start:end]):
+            before = line[: found.start]
+            kind = _Kind(_host(before), found.address, found.fault, vendor=VENDORS.get(found.driver))
+            self._count(kind, before, line[found.start :].strip())
+
+    def _note_boot(self, lines: list[str]) -> None:
+        """At the time of the latest of these lines."""
+        dated = [(time, line) for line in lines if (time := time_in(line))]
+        if dated:
+            time, line = dated[-1] if is_later(dated[-1][0], dated[0][0]) else dated[0]
+            if len(boots := self.boots[_host(line) or _syslog_host(line)]) < _MOST_BOOTS:
+                boots.append(Boot(time, self._place))
+
+    def _device(self, host: str | None, address: str | None, vendor: str = "nvidia") -> Observation:
         pci = pci_address(address or "")
         if (host, pci) not in self._devices:
-            self._devices[host, pci] = Observation(Gpu(pci=pci, vendor="nvidia"), host)
+            self._devices[host, pci] = Observation(Gpu(pci=pci, vendor=vendor), host)
         return self._devices[host, pci]
 
-    def _count(self, fault: _Fault, prefix: str, text: str) -> None:
-        burst = self._bursts[fault]
-        burst.count, burst.prefix, burst.text = burst.count + 1, prefix, text
+    def _count(self, kind: _Kind, prefix: str, text: str) -> None:
+        burst = self._bursts[kind]
+        self.has_lines, burst.count = True, burst.count + 1
+        time = None if burst.is_undated else time_in(prefix)
+        burst.is_undated = time is None
+        if not (time and burst.time and time != burst.time and is_later(burst.time, time)):
+            burst.prefix, burst.text, burst.time, burst.place = prefix, text, time, self._place
 
 
 def _prefix(block: str, end: int) -> str:
@@ -145,7 +244,24 @@ def _message(text: str) -> str:
 
 
 def _host(prefix: str) -> str | None:
-    return found[1] if "kernel:" in prefix and (found := _HOST.search(prefix)) else None
+    before, found, _ = prefix.partition("kernel:")
+    return _as_host(words[-1]) if found and before[-1:].isspace() and (words := before.split()) else None
+
+
+def _syslog_host(line: str) -> str | None:
+    """Of a line by any program."""
+    words = line.partition(time_as_written(line))[2].split()
+    return _as_host(words[0]) if words[1:] and words[1].endswith(":") else None
+
+
+@functools.lru_cache(4096)
+def _as_host(word: str) -> str | None:
+    return word if _HOST.fullmatch(word) else None
+
+
+def _has_words(prefix: str) -> bool:
+    """Besides its time."""
+    return bool(prefix.partition(time_as_written(prefix) or prefix or " ")[2].strip())
 
 
 def _own_words(text: str) -> str:
@@ -153,26 +269,13 @@ def _own_words(text: str) -> str:
     return _PROCESS.sub("", text, count=1)
 
 
-def _finding(fault: _Fault, burst: _Burst) -> HealthFinding:
-    time, when = _when(burst.prefix)
-    note = f"{f', {burst.count} times, last' if burst.count > 1 else ''}{when}: {printable(burst.text)[:200]}"
-    if fault.kind in _UNCODED:
-        text, step = _UNCODED[fault.kind]
-        return HealthFinding(
-            source=SOURCE, state=State.WARNING, text=text + note, next_step=step, time=time, key=fault.kind
-        )
-    make = sxid_finding if fault.kind == "SXid" else xid_finding
-    return make(SOURCE, fault.code, _own_words(burst.text), note, time)
-
-
-def _when(prefix: str) -> tuple[datetime | None, str]:
+def _finding(kind: _Kind, burst: _Burst) -> HealthFinding:
     """Only a stamp with a zone is a time. Any other is quoted."""
-    if stamp := _ZONED_TIME.search(prefix):
-        try:
-            return datetime.fromisoformat(stamp[0]), f" at {stamp[0]}"
-        except ValueError:
-            return None, ""
-    if stamp := _LOCAL_TIME.search(prefix):
-        return None, f" at {stamp[0]}"
-    stamp = _UPTIME.search(prefix)
-    return None, f" at {stamp[1]} s after boot" if stamp else ""
+    time, when = burst.time if burst.time and burst.time.tzinfo else None, time_as_written(burst.prefix)
+    note = f"{f', {burst.count} times, last' if burst.count > 1 else ''}{f' at {when}' * bool(when)}"
+    note += f": {printable(burst.text)[:200]}"
+    if isinstance(kind.name, Fault):
+        finding = kind.name.finding(SOURCE, time=time)
+        return replace(finding, text=finding.text + note)
+    make = sxid_finding if kind.name == "SXid" else xid_finding
+    return make(SOURCE, kind.code, _own_words(burst.text), note, time)

@@ -1,13 +1,16 @@
-"""What the series of dcgm-exporter and of AMD's exporter say of each GPU."""
+"""What the series of dcgm-exporter, nvidia_gpu_exporter and AMD's exporter say of each GPU."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
-from msgspec.structs import replace
-
 from gpuwb.health.readers.exposition import Series, parse_page
+from gpuwb.health.readers.layouts import Fields
+from gpuwb.health.readers.smi_fields import smi_observation
 from gpuwb.health.rules.counters import counter_findings
+from gpuwb.health.rules.dcgm import DcgmError, watch_findings
+from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, State, silence
 from gpuwb.health.rules.observations import Observation, filled, pci_address, stated
 from gpuwb.health.rules.xids import xid_finding
@@ -21,6 +24,9 @@ _DCGM_SERIES = {
     "xid count": ("DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_XID_ERRORS_TOTAL"),
     "health watch": ("DCGM_EXP_GPU_HEALTH_STATUS",),
     "ecc": ("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL",),
+    "corrected": ("DCGM_FI_DEV_ECC_SBE_VOL_TOTAL",),
+    "recovery action": ("DCGM_FI_DEV_GET_GPU_RECOVERY_ACTION", "DCGM_FI_DEV_GPU_RECOVERY_ACTION"),
+    "fabric": ("DCGM_FI_DEV_FABRIC_MANAGER_STATUS",),
     "remap failed": ("DCGM_FI_DEV_ROW_REMAP_FAILURE", "DCGM_FI_DEV_ROW_REMAP_FAILED"),
     "repair pending": (
         "DCGM_FI_DEV_ROW_REMAP_PENDING",
@@ -35,13 +41,16 @@ _DCGM_SERIES = {
 }
 _MEANINGS = {name.lower(): meaning for meaning, names in _DCGM_SERIES.items() for name in names}
 # A site chooses the prefix of AMD's series.
-SERIES_PATTERN = "|".join([*chain.from_iterable(_DCGM_SERIES.values()), ".*gpu_(health|ecc_uncorrect_total)"])
-# DCGM's blank, not found, unsupported and no permission begin here as 32-bit values, and as floats.
-_LEAST_SENTINEL, _LEAST_WIDE_SENTINEL = 0x7FFFFFF0, 1 << 47
+SERIES_PATTERN = "|".join([*chain.from_iterable(_DCGM_SERIES.values()), ".*gpu_(health|ecc_(un)?correct_total)"])
+# DCGM's blank, not found, unsupported and no permission begin here: as 32-bit values, as floats and as 64-bit values.
+_SENTINELS = (0x7FFFFFF0, 1 << 47)
+_TOO_LARGE = 1 << 62
+# dcgmFabricManagerStatus_t. DCGM also says "not started" of some GPUs that need no fabric manager.
+_FABRIC = {2: Fault.FABRIC_UNREGISTERED, 4: Fault.FABRIC_FAILED}
+_SMI_PREFIX, _SMI_EXPORTER = "nvidia_smi_", "nvidia_gpu_exporter"
 _DCGM_FAILS = 20
 _USED = re.compile(SERIES_PATTERN, re.IGNORECASE)
 _EXPORTER_POD = re.compile(r"(dcgm|metrics)-exporter|^[0-9a-f]{12}$")
-_AMD_STEP = "Test the GPU. `amd-smi metric --ecc` and the kernel log tell what the exporter saw."
 _PART_NUMBER = re.compile(r"\d{3}-\w+(-\w+)*|0x\w+")
 
 # By whatever tells one card from another: its observation, and its readings.
@@ -58,18 +67,23 @@ def read_series(series: Iterable[Series]) -> list[Observation]:
     """An observation for each card. MIG series carry their card's UUID, and so join it."""
     cards: _Cards = {}
     by_labels: dict[tuple[object, ...], list[Series]] = {}
+    of_smi: dict[str, Fields] = defaultdict(list)
     for one in series:
+        if one.name.startswith(_SMI_PREFIX):
+            of_smi[one.labels.get("uuid", "")] += _smi_fields(one)
+            continue
         if (vendor := _vendor(one)) is None:
             continue
         if (labels := (vendor, *one.labels.items())) not in by_labels:
             by_labels[labels] = _enrol(_identity(vendor, one.labels), one.labels, cards)
-        sentinel = _LEAST_WIDE_SENTINEL if one.name.endswith("_bytes") else _LEAST_SENTINEL
-        if is_used(one.name) and 0 <= one.value < sentinel:
+        if is_used(one.name) and _is_reading(one.value):
             by_labels[labels].append(one)
     for observation, readings in cards.values():
         judge = _judge_amd if observation.gpu.vendor == "amd" else _judge_nvidia
         judge(observation, readings)
-    return [card for card, _ in cards.values() if _is_named(card.gpu) or card.state.is_fault]
+    observations = [card for card, _ in cards.values()]
+    observations += [smi_observation(fields, source=_SMI_EXPORTER) for fields in of_smi.values()]
+    return [card for card in observations if _is_named(card.gpu) or card.state.is_fault]
 
 
 def is_used(name: str) -> bool:
@@ -77,9 +91,18 @@ def is_used(name: str) -> bool:
     return _USED.fullmatch(name) is not None
 
 
-def amd_unhealthy(source: str) -> HealthFinding:
-    text = "AMD's exporter marks it unhealthy"
-    return HealthFinding(source=source, state=State.UNHEALTHY, text=text, next_step=_AMD_STEP, key="unhealthy")
+def _is_reading(value: float) -> bool:
+    """A count of billions is real. Only the sixteen values from each sentinel on are not."""
+    return 0 <= value < _TOO_LARGE and not any(least <= value < least + 16 for least in _SENTINELS)
+
+
+def _smi_fields(series: Series) -> Fields:
+    """Each series is one field of `nvidia-smi --query-gpu`, but for one whose labels name the GPU."""
+    name = series.name.removeprefix(_SMI_PREFIX)
+    if name == "gpu_info":
+        return list(series.labels.items())
+    value = f"{series.value:.0f}" if 0 <= series.value < _TOO_LARGE else "n/a"
+    return [("uuid", series.labels.get("uuid", "")), (name, value)]
 
 
 def _vendor(series: Series) -> str | None:
@@ -142,9 +165,15 @@ def _judge_nvidia(observation: Observation, readings: list[Series]) -> None:
         elif value and meaning == "xid count":
             observation.findings.append(_counted_xid(labels))
         elif value and meaning == "health watch":
-            observation.findings.append(_health_watch(labels, value))
+            watch, error = labels.get("health_watch", "health"), DcgmError(labels.get("health_error_code", ""))
+            fails = value >= _DCGM_FAILS
+            observation.findings += watch_findings(DCGM, watch, error, observation.gpu.model, fails=fails)
+        elif meaning == "fabric" and value in _FABRIC:
+            observation.findings.append(_FABRIC[int(value)].finding(DCGM))
     counters = Counters(
         uncorrectable_errors=highest.get("ecc"),
+        corrected_errors=highest.get("corrected"),
+        recovery_action=highest.get("recovery action"),
         remap_failed=bool(highest.get("remap failed")),
         repair_pending=bool(highest.get("repair pending")),
     )
@@ -165,28 +194,19 @@ def _counted_xid(labels: Mapping[str, str]) -> HealthFinding:
     return HealthFinding(source=DCGM, state=State.WARNING, text=text, next_step=READ_LINE, key="xid")
 
 
-def _health_watch(labels: Mapping[str, str], value: float) -> HealthFinding:
-    watch, fails = labels.get("health_watch", "health")[:40], value >= _DCGM_FAILS
-    code = f" ({labels['health_error_code'][:80]})" if labels.get("health_error_code") else ""
-    return HealthFinding(
-        source=DCGM,
-        state=State.UNHEALTHY if fails else State.WARNING,
-        text=f"DCGM's {watch} watch {'fails' if fails else 'warns'}{code}",
-        next_step="Test the GPU. `dcgmi health -c` on the node gives the detail.",
-        key=f"watch-{watch}",
-    )
-
-
 def _judge_amd(observation: Observation, readings: list[Series]) -> None:
+    def highest(ending: str) -> int:
+        return max((int(series.value) for series in readings if series.name.endswith(ending)), default=0)
+
     verdicts = {series.value for series in readings if series.name.endswith("gpu_health")}
-    errors = max((int(series.value) for series in readings if series.name.endswith("uncorrect_total")), default=0)
-    observation.is_conclusive = verdicts == {1}
+    errors, observation.is_conclusive = highest("_uncorrect_total"), verdicts == {1}
     if 0 in verdicts:
-        observation.findings.append(amd_unhealthy(AMD))
+        observation.findings.append(Fault.AMD_UNHEALTHY.finding(AMD))
     elif not observation.is_conclusive:
         observation.findings.append(silence(AMD, "it gives no gpu_health", "Turn on the exporter's health service."))
-    # The exporter weighs these against the site's own threshold, so its verdict leads and they only explain it.
-    observation.findings += [
-        replace(finding, state=State.WARNING, next_step=_AMD_STEP)
-        for finding in counter_findings(AMD, Counters(uncorrectable_errors=errors))
-    ]
+    # The exporter weighs these against the site's own threshold.
+    if errors and observation.is_conclusive:
+        observation.findings.append(Fault.AMD_TOLERATED.finding(AMD, errors))
+        errors = 0
+    counters = Counters(uncorrectable_errors=errors, corrected_errors=highest("_correct_total"))
+    observation.findings += counter_findings(AMD, counters, "amd")

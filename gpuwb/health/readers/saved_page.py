@@ -8,8 +8,9 @@ from gpuwb.health.readers.metrics import DCGM, is_used, read_series
 from gpuwb.health.rules.findings import silence
 from gpuwb.health.rules.observations import Observation
 
-_PAGE = re.compile(
-    r"^[ \t]*+(?:#[ \t]+(?:HELP|TYPE)[ \t]+\w|(?:DCGM_|\w{0,40}gpu_)\w{1,80}[ \t]?\{)", re.MULTILINE | re.IGNORECASE
+MARK = re.compile(
+    r"^[ \t]*+(?:#[ \t]+(?:HELP|TYPE)[ \t]+\w|(?:DCGM_|nvidia_smi_|\w{0,40}gpu_)\w{1,80}[ \t]?\{)",
+    re.MULTILINE | re.IGNORECASE,
 )
 _TYPE = re.compile(r"#\s+TYPE\s+(\w*)", re.IGNORECASE)
 # What is left of a series that has been broken in two, or has something before it.
@@ -17,10 +18,6 @@ _PIECE = re.compile(r'\A(?:D|DC|DCG|DCGM(?:_\w*)?|\w{0,40}gpu_\w*|(?:\w{0,40}_)?
 _UNLABELLED = re.compile(r"(\w+)\s+[\d+-]")
 _LAST_HEADING = re.compile(r"#\s+(HELP|TYPE)\b.*", re.IGNORECASE)
 _LAST_WORD = re.compile(r"#\s?[A-Z]{0,3}|[A-Za-z]\w*")
-
-
-def is_page(text: str) -> bool:
-    return _PAGE.search(text) is not None
 
 
 def read_saved_page(page: str) -> list[Observation]:

@@ -75,11 +75,15 @@ def filled(gpu: Gpu, other: Gpu) -> Gpu:
 
 
 def merge(observations: Iterable[Observation]) -> list[Observation]:
-    """One for each card, in host order. What could be about several cards, or none, stays apart."""
+    """One for each card, in host order, and one for what is about a node. What could be about several stays apart."""
     cards: list[Observation] = []
     register = _Register()
+    of_nodes: dict[str, Observation] = {}
     # The best-named go first, so that the others have something to join.
     for observation in sorted(observations, key=lambda item: (item.gpu.uuid is None, item.gpu.pci is None)):
+        if observation.gpu == Gpu():
+            of_nodes.setdefault(_host(observation), Observation(Gpu())).absorb(observation)
+            continue
         matches = register.matches(observation)
         for card in matches:
             known = _names(card.gpu)
@@ -88,7 +92,7 @@ def merge(observations: Iterable[Observation]) -> list[Observation]:
         if not matches:
             cards.append(observation)
             register.add(observation, _names(observation.gpu))
-    return in_host_order(cards)
+    return in_host_order([*cards, *of_nodes.values()])
 
 
 def in_host_order(cards: Iterable[Observation]) -> list[Observation]:

@@ -3,8 +3,9 @@
 import re
 from datetime import datetime
 
+from gpuwb.health.rules.counters import recovery_finding
 from gpuwb.health.rules.findings import HealthFinding, State
-from gpuwb.model.gpus.xids import CHECK_LINK, RECOVERY_XID, RESET, SAVE, WATCH, recovery_request, rule_for
+from gpuwb.model.gpus.xids import CHECK_LINK, RECOVERY_XID, RESET, SAVE, WATCH, rule_for
 
 _SEVERITY = re.compile(r"\b(Non-?fatal|Fatal)\b")
 # The words after the number differ between drivers; the numbers are those of NVML's recovery actions.
@@ -17,7 +18,8 @@ def xid_finding(source: str, code: int, line: str = "", note: str = "", time: da
     state = State.UNHEALTHY if is_unhealthy else State.WARNING
     if code == RECOVERY_XID and (recovery := _RECOVERY.search(line)):
         action = int(recovery[1], 16)
-        _, next_step = recovery_request(action)
+        asked = recovery_finding(source, action)
+        state, next_step = asked.state, asked.next_step
         if action == 0:
             meaning, state, next_step = "the driver no longer asks for a recovery action", State.WARNING, WATCH
     elif (said := severity_of(line)) is State.WARNING:

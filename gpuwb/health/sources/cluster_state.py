@@ -6,50 +6,31 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from gpuwb.cluster.client.objects import Condition, Pod, condition
+from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.jobs.pre_start import failed_check
 from gpuwb.cluster.nodes.inventory import GpuNode, gpu_quantities
 from gpuwb.cluster.nodes.tenants import gpu_count
 from gpuwb.files.text import printable
-from gpuwb.health.readers.metrics import amd_unhealthy
+from gpuwb.health.readers.conditions import raised_conditions
+from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, State
 from gpuwb.health.rules.observations import Observation, pci_address
-from gpuwb.health.rules.xids import xid_finding
 from gpuwb.model.results.records import Gpu
 
 PRE_START = "pre-start"
 
 _AMD_LABEL = re.compile(r"metricsexporter\.amd\.com\.gpu\.(\d{1,3})\.state")
-# GKE's reason is a JSON object keyed by code, and EKS's reads NvidiaXID79Error.
-_XID_IN_REASON = re.compile(r'(?:"|XID)(\d{1,3})(?!\d)')
-# EKS's agent raises its condition also when a service is down, which says nothing against a GPU.
-_EKS_SERVICES = {"DCGMError": "DCGM", "FabricManagerNotRunning": "NVIDIA's Fabric Manager"}
 
 
 class NodeObjects:
     def read(self, nodes: Sequence[GpuNode]) -> dict[str, Iterator[Observation]]:
-        return {node.name: chain(_labelled_unhealthy(node), _conditions(node)) for node in nodes}
+        return {node.name: chain(_labelled_unhealthy(node), raised_conditions(node)) for node in nodes}
 
 
 def _labelled_unhealthy(node: GpuNode) -> Iterator[Observation]:
     for key, value in node.labels.items():
         if value.lower() == "unhealthy" and (label := _AMD_LABEL.fullmatch(key)):
-            yield Observation(Gpu(index=int(label[1])), findings=[amd_unhealthy("node label")])
-
-
-def _conditions(node: GpuNode) -> Iterator[Observation]:
-    """Neither cloud's condition says which GPU it means."""
-    conditions = node.source.status.conditions
-    for raised in (
-        condition(conditions, "XidCriticalError"),
-        condition(conditions, "AcceleratedHardwareReady", "False"),
-    ):
-        if raised is None:
-            continue
-        source, time = f"condition {raised.type}", raised.last_transition_time
-        codes = _XID_IN_REASON.findall(raised.reason)
-        findings = [xid_finding(source, int(code), time=time) for code in codes] or [_as_finding(source, raised)]
-        yield Observation(Gpu(), findings=findings)
+            yield Observation(Gpu(index=int(label[1])), findings=[Fault.AMD_UNHEALTHY.finding("node label")])
 
 
 def allocated_devices(pods: Iterable[Pod]) -> Iterator[Observation]:
@@ -99,15 +80,3 @@ def _device(resource_id: str) -> Gpu:
     """NVIDIA's plugin gives the UUID and AMD's the PCI address. GKE's gives a minor number, which is no index."""
     name = resource_id.partition("::")[0]
     return Gpu(uuid=name) if name.startswith("GPU-") else Gpu(pci=pci_address(name))
-
-
-def _as_finding(source: str, raised: Condition) -> HealthFinding:
-    service = _EKS_SERVICES.get(raised.reason)
-    return HealthFinding(
-        source=source,
-        state=State.WARNING if service else State.UNHEALTHY,
-        text=f"{raised.reason}: {raised.message}"[:300],
-        next_step=f"Look at {service} on the node." if service else "Test the node once it is idle.",
-        time=raised.last_transition_time,
-        key=f"condition-{raised.reason[:40]}",
-    )

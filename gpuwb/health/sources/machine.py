@@ -23,7 +23,7 @@ from gpuwb.model.gpus.simulated import Fault, SimulatedGpu
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import Gpu
 
-_KMSG_RECORD = re.compile(r"^\d+,\d+,(\d{1,18}),[^;\n]*;(.*(?:NVRM|SXid).*)", re.MULTILINE)
+_KMSG_RECORD = re.compile(r"^\d+,\d+,(\d{1,18}),[^;\n]*;(.*)", re.MULTILINE)
 # A process stuck inside a driver ignores SIGKILL. While one is, no other is sent after it.
 _stuck: list[subprocess.Popen[bytes]] = []
 
@@ -93,7 +93,7 @@ def _simulated(simulated: SimulatedGpu) -> DiscoveredGpu:
 
 def _observation(source: str, seen: DiscoveredGpu) -> Observation:
     is_conclusive = any_was_read(seen.counters) and not seen.unreachable
-    findings = counter_findings(source, seen.counters)
+    findings = counter_findings(source, seen.counters, seen.gpu.vendor)
     findings += [] if is_conclusive else [silence(source, seen.unreachable or "it gives no error counter for this GPU")]
     return Observation(
         seen.gpu, findings=findings, is_conclusive=is_conclusive, workload=[seen.in_use] if seen.in_use else []
@@ -101,7 +101,7 @@ def _observation(source: str, seen: DiscoveredGpu) -> Observation:
 
 
 def _kernel_log() -> KernelLog:
-    """The drivers' records, each with the time of day in place of the microseconds since boot."""
+    """Its records, each with the time of day in place of the microseconds since boot."""
     chunks = []
     descriptor = os.open(pod_path("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
     try:

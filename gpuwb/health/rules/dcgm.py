@@ -1,0 +1,172 @@
+"""The rules for DCGM's errors, which its diagnostic, its health watches and several node agents all pass on.
+
+Numbers, names and messages are those of dcgm_errors.h.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gpuwb.health.rules.faults import Fault
+from gpuwb.health.rules.findings import HealthFinding, State, silence
+from gpuwb.health.rules.links import imex_reported_down, link_reported_down
+from gpuwb.health.rules.observations import Observation
+from gpuwb.health.rules.xids import xid_finding
+from gpuwb.model.results.records import Gpu
+
+DIAG = "dcgmi diag"
+
+# The categories of software's and DCGM's own errors, and two of the severities.
+_SET_UP_CATEGORIES = (3, 4, 6, 7, 8, 16)
+_EUD, _PCIE = 7, 13
+_ISOLATE, _CONFIG = 2, 5
+# Of the deployment tests, only these look at the card.
+_ABOUT_HARDWARE = re.compile(r"retire|remap|inforom", re.IGNORECASE)
+# A table breaks its lines anywhere, so these are sought in the letters and digits alone, of a name or a message.
+_XID = re.compile(r"(?:detectedxid|errorxid)(\d{1,3})")
+_NO_MEMORY = (56, 73), "memoryalloc|couldntallocate|cannotallocate"
+_KNOWN: dict[Fault, tuple[tuple[int, ...], str]] = {
+    Fault.REMAP_FAILED: ((80,), "rowremapfailure|rowremappingfailed"),
+    Fault.UNCORRECTABLE: ((4, 57, 83, 103, 106), "volatiledbe|cudadbe|dbepending|dbeviolation|doublebitecc|withadbe"),
+    Fault.REPAIR_PENDING: ((6, 85), "pendingrowremap|pendingpageretire|remappingsarepending|pendingretiredpage"),
+    Fault.CORRECTED_STORM: ((5,), "volatilesbe"),
+    Fault.SLOWDOWN: ((10, 40, 41), "(throttle|event)thermal|thermalviolation"),
+    Fault.NVLINKS_DOWN: ((14,), r"frnvlinkdown|snvlinklink\d+iscurrentlydown"),
+    Fault.IMEX_DOWN: ((122,), "imex"),
+    Fault.FABRIC_UNREGISTERED: ((), "training(notstarted|inprogress)"),
+    Fault.LOST: ((), "fallenoff"),
+}
+
+
+class DcgmError(NamedTuple):
+    # Its message, or its name: DCGM_FR_ROW_REMAP_FAILURE.
+    text: str
+    number: int | None = None
+    category: int | None = None
+    severity: int | None = None
+
+    def is_one_of(self, numbers: tuple[int, ...], pattern: str) -> bool:
+        return self.number in numbers or re.search(pattern, self.squeezed) is not None
+
+    @property
+    def squeezed(self) -> str:
+        return re.sub("[^a-z0-9]", "", self.text[:2000].lower())
+
+
+class DiagResult(NamedTuple):
+    """Of one test on one GPU."""
+
+    category: str
+    test: str
+    # The GPU's index. None for the test as a whole.
+    gpu: int | None
+    # In lower case.
+    status: str
+    errors: tuple[DcgmError, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_fault(self) -> bool:
+        return self.status in ("fail", "warn", "warning")
+
+
+def known_error(source: str, error: DcgmError, model: str | None = None) -> list[HealthFinding] | None:
+    """None for an error that only DCGM's own verdict can weigh. Empty for one that is no fault of this model."""
+    if xid := _XID.search(error.squeezed):
+        return [xid_finding(source, int(xid[1]))]
+    if error.is_one_of((81,), "uncontainederror"):
+        return [xid_finding(source, 95)]
+    fault = next((fault for fault, marks in _KNOWN.items() if error.is_one_of(*marks)), None)
+    if fault is Fault.NVLINKS_DOWN:
+        return link_reported_down(source, model, error.text)
+    if fault is Fault.IMEX_DOWN:
+        return imex_reported_down(source, model)
+    return fault and [fault.finding(source, error.text)]
+
+
+def watch_findings(source: str, watch: str, error: DcgmError, model: str | None, *, fails: bool) -> list[HealthFinding]:
+    if (known := known_error(source, error, model)) is not None:
+        return known
+    finding = HealthFinding(
+        source=source,
+        state=State.UNHEALTHY if fails else State.WARNING,
+        text=f"DCGM's {watch[:40]} watch {'fails' if fails else 'warns'}{f' ({error.text[:300]})' * bool(error.text)}",
+        next_step="Test the GPU. `dcgmi health -c` on the node gives the detail.",
+        key=f"watch-{watch[:40]}",
+    )
+    return [finding]
+
+
+def judge_diagnostic(results: Iterable[DiagResult], listed: Mapping[int, str | None]) -> list[Observation]:
+    """`listed` are the GPUs that it was to test, with their serial numbers."""
+    cards: dict[int | None, Observation] = {}
+    doubts: list[tuple[Observation, HealthFinding]] = []
+
+    def card(index: int | None) -> Observation:
+        gpu = Gpu() if index is None else Gpu(index=index, vendor="nvidia", serial=listed.get(index))
+        return cards.setdefault(index, Observation(gpu))
+
+    for result in results:
+        seen = card(result.gpu)
+        seen.is_conclusive |= result.status == "pass" and result.category.casefold() != "deployment"
+        for finding in _diag_findings(result):
+            if finding.state.is_fault:
+                seen.findings.append(finding)
+            else:
+                doubts.append((seen, finding))
+    # A GPU on which no test ran gets a row too.
+    for index in listed if cards else ():
+        card(index)
+    for seen, doubt in doubts:
+        for doubted in cards.values() if seen.gpu.index is None else [seen]:
+            doubted.doubt(doubt)
+    # A test of the deployment that passed is about no card.
+    if None in cards and len(cards) > 1 and not cards[None].state.is_fault:
+        del cards[None]
+    for seen in cards.values():
+        if seen.gpu.index is None and seen.is_conclusive:
+            seen.doubt(silence(DIAG, "its tests passed, and it does not say on which GPUs", "Run it with -j."))
+        elif not (seen.is_conclusive or seen.findings):
+            seen.findings.append(silence(DIAG, "no test of its hardware passed"))
+    return list(cards.values())
+
+
+def _diag_findings(result: DiagResult) -> list[HealthFinding]:
+    # With --ignoreErrorCodes, DCGM moves an error among its notes, and says Pass.
+    suppressed = [DcgmError(note) for note in result.notes if "suppressederror" in DcgmError(note).squeezed]
+    errors = result.errors if result.is_fault or result.status == "pass" else ()
+    findings = []
+    for error in (*(errors or [DcgmError("")] * result.is_fault), *suppressed):
+        known = known_error(DIAG, error)
+        findings += [_by_its_verdict(result, error)] if known is None else known
+    return findings
+
+
+def _by_its_verdict(result: DiagResult, error: DcgmError) -> HealthFinding:
+    failed, why = result.status == "fail", error.text[:300] or "it gives no reason"
+    if not result.is_fault and error.is_one_of(*_NO_MEMORY):
+        return silence(DIAG, f"the {result.test} test says Pass, but could not run: {why}", "Run it on the idle GPU.")
+    is_set_up = _is_set_up(error, result)
+    outcome = "failed" if failed else "warned" if result.is_fault else "says Pass, but met an error"
+    return HealthFinding(
+        source=DIAG,
+        state=State.UNHEALTHY if failed and not is_set_up else State.WARNING,
+        text=f"the {result.test} test {outcome}: {why}",
+        next_step="DCGM reports a software or configuration problem. Fix it and rerun `dcgmi diag`."
+        if is_set_up
+        else "Keep work off this GPU, and run the `acceptance` recipe on it.",
+        key=f"diag-{result.test}",
+    )
+
+
+def _is_set_up(error: DcgmError, result: DiagResult) -> bool:
+    kind, severity = error.category, error.severity
+    if not kind:
+        is_deployment = result.category.casefold() == "deployment"
+        return error.is_one_of(*_NO_MEMORY) or (
+            is_deployment and not _ABOUT_HARDWARE.search(f"{result.test} {error.text}")
+        )
+    # dcgm_errors.c files a failure of the vendor's hardware test under software, and a narrow link under settings.
+    if (kind, severity) in ((_EUD, _ISOLATE), (_PCIE, _CONFIG)):
+        return False
+    return kind in _SET_UP_CATEGORIES or severity == _CONFIG

@@ -115,10 +115,10 @@ def against_release(release, megabytes, folder):
             measure("env", f"PYTHONPATH={root}", sys.executable, "-P", "-m", "gpuwb", "health", "--from", path)
             for root in (Path.cwd(), folder)
         )
+        print(f"{name} log of {megabytes} MB: {cpu:.2f} s of CPU and {peak:.0f} MiB")
         print(
-            f"{name} log of {megabytes} MB: {cpu:.2f} s of CPU and {peak:.0f} MiB; at {release}, {old_cpu:.2f} s and {old_peak:.0f} MiB"
+            f"  at {release}, {old_cpu:.2f} s and {old_peak:.0f} MiB: {cpu / old_cpu:.2f} times the CPU (target: 1.2)"
         )
-        print(f"  {cpu / old_cpu:.2f} times the CPU (target: 1.2)")
 
 
 if __name__ == "__main__":

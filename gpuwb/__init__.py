@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpuwb.automation.parameters import notebook_parameters
     from gpuwb.errors import ClusterError, GpuwbError, UsageError
-    from gpuwb.workbench.diagnosis import read_health
     from gpuwb.workbench.facade import Workbench, connect, local
     from gpuwb.workbench.handles.campaigns import Campaign, Plan
     from gpuwb.workbench.handles.documents import Analysis, CampaignFailedError
     from gpuwb.workbench.handles.results import Result
-    from gpuwb.workbench.offline import read_config, read_events, read_nodes, recipes
+    from gpuwb.workbench.offline import read_config, read_events, read_health, read_nodes, recipes
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,10 +44,9 @@ __all__ = [
 _HOMES = {
     "errors": ("ClusterError", "GpuwbError", "UsageError"),
     "workbench.handles.campaigns": ("Campaign", "Plan"),
-    "workbench.diagnosis": ("read_health",),
     "workbench.handles.documents": ("Analysis", "CampaignFailedError"),
     "workbench.facade": ("Workbench", "connect", "local"),
-    "workbench.offline": ("read_config", "read_events", "read_nodes", "recipes"),
+    "workbench.offline": ("read_config", "read_events", "read_health", "read_nodes", "recipes"),
     "automation.parameters": ("notebook_parameters",),
     "workbench.handles.results": ("Result",),
 }

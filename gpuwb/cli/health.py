@@ -43,7 +43,7 @@ def health(
     output: flags.Output = Format.TABLE,
 ) -> None:
     """List the health of each GPU, with its open failures."""
-    from gpuwb.workbench.diagnosis import read_health
+    from gpuwb.workbench.offline import read_health
 
     sources = _sources(prometheus, exporter_selector, exporter_port, requests_per_second)
     if saved and (node or selector or local or sources):

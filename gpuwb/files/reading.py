@@ -28,7 +28,7 @@ MAX_WRITTEN_BYTES = 16 << 20
 MAX_SAVED_BYTES = 1 << 30
 MAX_LINE_CHARACTERS = 16 << 20
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
 _GZIP = b"\x1f\x8b"
 # Without this list Windows-1252 is misread. latin_1 admits the stray bytes of a log.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]

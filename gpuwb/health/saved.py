@@ -9,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ahocorasick_rs import AhoCorasick
-
 from gpuwb.cluster.results import described
 from gpuwb.cluster.results.saved import nodes_in
 from gpuwb.errors import GpuwbError, UsageError
@@ -18,6 +16,7 @@ from gpuwb.files.reading import NotTextError, Source, Stream, read_blocks, unwra
 from gpuwb.health.node import saved_node_observations
 from gpuwb.health.readers.boots import Boot
 from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
+from gpuwb.health.readers.keywords import Keywords
 from gpuwb.health.readers.registry import FILE_READERS, FileReader
 from gpuwb.health.rules.findings import GpuHealth
 from gpuwb.health.rules.observations import Observation, merge
@@ -47,11 +46,10 @@ def _read_nodes(text: str, place: str) -> list[Observation]:
     return [seen for node in nodes_in(unwrap(text), place) for seen in saved_node_observations(node)]
 
 
-_READERS = (*FILE_READERS, FileReader("saved nodes", ("role",), described.MARK, _read_nodes))
-_KEYWORDS = sorted({keyword for reader in _READERS for keyword in reader.keywords})
-_FINDER = AhoCorasick(_KEYWORDS)
-# Characters on either side of a keyword.
-_NEAR = 1000
+_READERS = (*FILE_READERS, FileReader("saved nodes", ("roles:", "role:"), described.MARK, _read_nodes))
+_KEYWORDS = Keywords(keyword for reader in _READERS for keyword in reader.keywords)
+# In characters: how far from its keyword a mark may begin or end, and the longest line that is one.
+_NEAR, _LONGEST_LINE = 150, 4000
 _KINDS = ", ".join(dict.fromkeys(reader.description for reader in _READERS))
 _KINDS += ", a kernel log (`dmesg`) or nvidia-bug-report.log"
 
@@ -182,14 +180,16 @@ class _Reports:
 
     def _found_in(self, block: str, *, whole: bool) -> set[FileReader]:
         """The marks are too slow to seek all through a long log, so they are sought near their keywords."""
-        lowered, places = block.lower(), defaultdict(list)
-        for number, start, _ in _FINDER.find_matches_as_indexes(lowered, overlapping=True):
-            places[_KEYWORDS[number]].append(start)
-
-        def is_found(reader: FileReader) -> bool:
-            starts = [start for keyword in reader.keywords for start in places[keyword]]
-            if whole or len(starts) * 4 * _NEAR > len(lowered):
-                return reader.mark.search(lowered) is not None
-            return any(reader.mark.search(lowered, max(0, start - _NEAR), start + _NEAR) for start in starts)
-
-        return {reader for reader in _READERS if reader not in self._readers and is_found(reader)}
+        wanted = [reader for reader in _READERS if reader not in self._readers]
+        if whole:
+            return {reader for reader in wanted if reader.mark.search(block)}
+        lowered, nearby = block.lower(), defaultdict(list)
+        searched: dict[str, int] = defaultdict(int)
+        for keyword, place in _KEYWORDS.places_in(lowered):
+            if place >= searched[keyword]:
+                first = max(0, place - _LONGEST_LINE)
+                start = lowered.rfind("\n", first, max(first, place - _NEAR)) + 1 or first
+                end = searched[keyword] = lowered.find("\n", place + _NEAR) + 1 or len(lowered)
+                nearby[keyword].append(lowered[start:end])
+        texts = {reader: "".join(text for keyword in reader.keywords for text in nearby[keyword]) for reader in wanted}
+        return {reader for reader, text in texts.items() if reader.mark.search(text)}

@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pandas as pd
 from msgspec.structs import replace
@@ -18,8 +17,7 @@ from gpuwb.errors import ClusterError, UsageError
 from gpuwb.files.fields import build
 from gpuwb.files.text import printable
 from gpuwb.health.fleet import Sources, pods_for_health
-from gpuwb.health.rules.findings import HEALTH_COLUMNS, GpuHealth, HealthFinding, NodeHealth, State, health_rows
-from gpuwb.health.saved import read_saved
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, GpuHealth, HealthFinding, NodeHealth, State
 from gpuwb.health.sources.machine import read_machine
 from gpuwb.health.status.gpu import GpuStatus, outcome_text
 from gpuwb.health.status.node import NodeStatus, gpu_name, quarantine_columns
@@ -42,11 +40,6 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 # A heading, and its lines as a label and a text.
 _Section = tuple[str, list[tuple[str, str]]]
-
-
-def read_health(*paths: str | Path) -> pd.DataFrame:
-    """A row for each GPU in saved logs, bug reports, metrics pages, nodes and tools' output. A path may be a folder."""
-    return frame(health_rows(read_saved(paths)), HEALTH_COLUMNS)
 
 
 class Triage:

@@ -12,6 +12,8 @@ from gpuwb.cluster.nodes.node_labels import quarantine_of
 from gpuwb.cluster.results import saved
 from gpuwb.config import amd
 from gpuwb.config.choices import Choice
+from gpuwb.health.rules.findings import HEALTH_COLUMNS, health_rows
+from gpuwb.health.saved import read_saved
 from gpuwb.health.status.node import quarantine_columns
 from gpuwb.model.recipes.recipe import builtin_recipes, load_recipe
 from gpuwb.model.results.cases import Backend
@@ -72,3 +74,8 @@ def case_frame(loaded: amd.Config, node: str | None, trigger: str) -> pd.DataFra
         {name: getattr(case, name) for name in _CASE_COLUMNS} | {"device_ids": [*case.device_ids]} for case in cases
     )
     return frame(rows, _CASE_COLUMNS)
+
+
+def read_health(*paths: str | Path) -> pd.DataFrame:
+    """A row for each GPU in saved logs, bug reports, metrics pages, nodes and tools' output. A path may be a folder."""
+    return frame(health_rows(read_saved(paths)), HEALTH_COLUMNS)

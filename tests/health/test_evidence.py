@@ -120,7 +120,7 @@ def from_smi(xml, section, column, value, number=1):
 
 
 FACTS = {
-    ("unhealthy", "reset it (`nvidia-smi"): [
+    ("unhealthy", "reset it with `nvidia-smi"): [
         *from_smi("ecc_errors/volatile/dram_uncorrectable", volatile(1), ECC, 1),
         *from_dcgm(4, "VOLATILE_DBE_DETECTED", "Detected 1 volatile double-bit ECC error(s) in GPU 1."),
         *(dcgm("ECC_DBE_VOL_TOTAL", 1), smi_table(1), xid_line(48)),

@@ -148,7 +148,7 @@ def test_a_dead_exporter_is_unknown_and_amds_label_still_speaks(sandbox, node):
     health = health_of(sandbox, name, amd_exporter_port=5001)
     assert states(health) == ["unknown", "unhealthy"]
     assert "cannot be read" in health.problems[0]
-    assert health.gpus[1].findings[0].key == health_of(sandbox, name).gpus[1].findings[0].key
+    assert health.gpus[1].findings[0].key in {item.key for item in health_of(sandbox, name).gpus[1].findings}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ KEYWORDS = (
         "GPU init",
         "from bus",
         " timeout, signaled",
-        "threshold",
+        "reaches threshold",
+        "exceed threshold",
     ),
     *(
         "unrecoverable",

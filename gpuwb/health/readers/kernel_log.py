@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from ahocorasick_rs import AhoCorasick
 from msgspec.structs import replace
 
 from gpuwb.errors import GpuwbError
 from gpuwb.files.text import printable
 from gpuwb.health.readers.boots import Boot, has_booted_since, is_later, time_as_written, time_in
 from gpuwb.health.readers.kernel_lines import ADDRESS, KEYWORDS, VENDORS, fault_in
+from gpuwb.health.readers.keywords import Keywords
 from gpuwb.health.rules.faults import Fault, outlasts_a_reboot
 from gpuwb.health.rules.findings import HealthFinding, State, silence
 from gpuwb.health.rules.observations import Observation, pci_address, stated
@@ -28,9 +28,7 @@ _LONGEST_LINE = 1000
 _MOST_BOOTS = 1000
 _FIRST_LINE, _JOURNAL_MARKS, _THIS_BOOT = "Linux version ", ("-- Boot ", "-- Reboot --"), "journalctl -b -0:"
 _BUG_REPORT_HOST = "uname: Linux "
-_WORDS = ("Xid", "NVRM:", _FIRST_LINE, *_JOURNAL_MARKS, _THIS_BOOT, _BUG_REPORT_HOST, *KEYWORDS)
-# Its lines are few among millions, so a log is searched and not split.
-_FINDER = AhoCorasick(_WORDS)
+_WORDS = Keywords(("Xid", "NVRM:", _FIRST_LINE, *_JOURNAL_MARKS, _THIS_BOOT, _BUG_REPORT_HOST, *KEYWORDS))
 _XID = r"Xid[ \t]?\((?=PCI|\d)"
 # Raw kmsg and syslog write a message of several lines on one, so several may match in a line.
 _TEXT = rf"(?P<text>.{{0,{_LONGEST_LINE}}})"
@@ -96,8 +94,8 @@ class KernelLog:
 
     def read(self, block: str) -> None:
         line_end = 0
-        for number, start, end in _FINDER.find_matches_as_indexes(block):
-            word, self._place = _WORDS[number], self._read + start
+        for word, start in _WORDS.places_in(block):
+            self._place = self._read + start
             if word == "Xid":
                 if line := _XID_LINE.match(block, start):
                     self._read_xid(_prefix(block, start), line)
@@ -106,7 +104,7 @@ class KernelLog:
                     self.has_lines = True
                     self._read_message(_prefix(block, start), _message(line["text"]))
             elif start >= line_end:
-                line_end = end + len(block[end : end + _LONGEST_LINE].partition("\n")[0])
+                line_end = start + len(block[start : start + _LONGEST_LINE].partition("\n")[0])
                 self._read_other(word, block, start, line_end)
         self._read += len(block)
         if max(len(self._bursts), len(self._devices), len(self.boots)) > MAX_FAULTS:

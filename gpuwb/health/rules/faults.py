@@ -9,7 +9,7 @@ from gpuwb.model.gpus.xids import CHECK_LINK, REBOOT, REPLACE, RESET, RESET_LATE
 
 _MOST_DETAIL = 300
 _UNHEALTHY, _WARNING = State.UNHEALTHY, State.WARNING
-_RESET_AMD = "Move work off this GPU, reset it (`amd-smi reset --gpureset`), and test it before it gets work again."
+_RESET_AMD = "Move work off this GPU, reset it with `amd-smi reset --gpureset`, and test it before it gets work."
 _FABRIC_MANAGER = (
     "Check that nvidia-fabricmanager runs (in an NVL rack, the NVLink switches' manager), and read its log. "
     "Then reset the node's GPUs."

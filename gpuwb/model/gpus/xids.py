@@ -13,7 +13,7 @@ from gpuwb.model.results.records import Cause
 
 # A reset or a reboot clears the counters and the driver's state, which the vendor asks for.
 SAVE = "Save the evidence with `nvidia-bug-report.sh` first."
-RESET = f"Move work off this GPU, reset it (`nvidia-smi --gpu-reset`), and test it before it gets work again. {SAVE}"
+RESET = f"Move work off this GPU, reset it with `nvidia-smi --gpu-reset`, and test it before it gets work. {SAVE}"
 REBOOT = f"Drain the node and reboot it, then test it. {SAVE} If this comes back, have the card reseated or replaced."
 REPLACE = f"Keep work off this GPU, and ask the vendor to replace it. {SAVE}"
 RESET_LATER = f"Reset the GPU when it is next free, which completes the repair. {SAVE}"

@@ -343,3 +343,8 @@ def test_standard_input(pack):
     done = subprocess.run(arguments, input=pack(xid_line(79).encode()), capture_output=True, check=True)
     assert [row["xids"] for row in json.loads(done.stdout)] == [[79]]
     assert b"standard input is empty" in subprocess.run(arguments, input=b"", capture_output=True, check=False).stderr
+
+
+def test_a_csv_reads_alike_after_a_spreadsheet(read):
+    text = smi_csv(ECC, 0, 5)
+    assert read(re.sub(r"\b([05])\b(?=,|$)", r"\1.0", text, flags=re.MULTILINE).replace("\n", ",\n")) == read(text)

@@ -17,6 +17,8 @@ _LONGEST_LINE = 4000
 # Prompts, logs and a tool's own lines may lie around a document, and several of those begin with a bracket.
 _OPENING = re.compile(r"(?:^[ \t]*+|(?<=\}))(?:\[\s*+)?\{", re.MULTILINE)
 _NOT_A_WORD = re.compile(r"[^a-z0-9]+")
+# A spreadsheet writes 2.0 for 2.
+_WHOLE = re.compile(r"^([0-9]+)\.0+$")
 _UNIT = re.compile(r"\[[^\[\]]*\]$")
 
 
@@ -123,7 +125,8 @@ def _indent(line: str) -> int:
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return [
-        cell.strip() for cell in next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
+        _WHOLE.sub(r"\1", cell.strip())
+        for cell in next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
     ]
 
 

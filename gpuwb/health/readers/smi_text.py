@@ -35,7 +35,7 @@ CSV_COLUMNS = (
 )
 _OWN_COLUMN = rf"\b(?:{'|'.join(map(re.escape, CSV_COLUMNS))})"
 CSV = re.compile(
-    rf"^(?={_COLUMN}[,;\t])(?=[^\n]{{0,4000}}?{_OWN_COLUMN}){_COLUMN}(?:[,;\t]{_COLUMN}){{1,300}}+[ \t]*+$", _FLAGS
+    rf"^(?={_COLUMN}[,;\t])(?=[^\n]{{0,4000}}?{_OWN_COLUMN}){_COLUMN}(?:[,;\t]{_COLUMN}){{1,300}}+[,; \t]*+$", _FLAGS
 )
 _ATTACHED = re.compile(r"^[ \t]*+Attached GPUs[ \t]*+:(.*)", _FLAGS)
 _DRIVER = re.compile(r"Driver Version[ \t]*+:[ \t]*+([0-9.]{1,20})", _FLAGS)

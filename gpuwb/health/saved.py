@@ -19,6 +19,7 @@ from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
 from gpuwb.health.readers.keywords import Keywords
 from gpuwb.health.readers.registry import FILE_READERS, FileReader
 from gpuwb.health.rules.findings import GpuHealth
+from gpuwb.health.rules.links import for_model
 from gpuwb.health.rules.observations import Observation, merge
 from gpuwb.model.results.records import Gpu
 
@@ -33,11 +34,12 @@ _NODE_LIST = re.compile(
 )
 # What people bring by mistake, and what to bring in its place.
 _NEAR_MISSES = {
-    r"NVIDIA-SMI has failed|initialize NVML|No devices were found": "nvidia-smi failing. Use the output of `dmesg`",
+    r"NVIDIA-SMI has failed|initialize NVML": "nvidia-smi failing. Use the output of `dmesg`",
     r"Link \d+: ": "part of a list of NVLinks. Use the whole output of `nvidia-smi nvlink -s`",
     r"NVIDIA-SMI|NVSMI LOG|UUID: GPU-": "other output of nvidia-smi. Use that of `nvidia-smi -q -x`",
     r", (NVIDIA|Tesla|GPU-)": "nvidia-smi's CSV with no header. Leave out `noheader`",
     r"AMD-SMI|ROCm System|Associated Workload": "other output of AMD's tools. Use that of `amd-smi metric --ecc`",
+    r"Health Monitor Report": "`dcgmi health` as JSON. Use the output of the same command without -j",
     r"\"resultType\"": "an answer of Prometheus. Give the server's address to --prometheus",
 }
 
@@ -72,7 +74,7 @@ def read_saved(paths: Sequence[Source]) -> list[GpuHealth]:
     # A rotated log has the fault in one file, and the reboot in the next.
     boots: dict[str, list[Boot]] = defaultdict(list)
     for host, own in (item for file in files for item in file.log.boots.items()):
-        boots[host or ""] += [boot._replace(place=0) for boot in own if host]
+        boots[host or ""] += [boot._replace(place=0) for boot in own if host not in (None, "localhost")]
     observations = []
     for file in files:
         found = [*file.reported, *file.log.observations(boots)]
@@ -89,6 +91,8 @@ def read_saved(paths: Sequence[Source]) -> list[GpuHealth]:
         _log.warning(
             "the evidence from %s was matched to GPUs that another file places on a different host", vanished[0]
         )
+    for card in cards:
+        card.findings = for_model(card.findings, card.gpu.model)
     # A row that says nothing of a node is only for where there is no other.
     listed = {host for card in cards if card.gpu != Gpu() for host in (card.node, None)}
     return [card.conclude() for card in cards if card.gpu != Gpu() or card.state.is_fault or card.node not in listed]

@@ -17,7 +17,7 @@ JSON = re.compile(
     r'"gpu"\s*+:\s*+[0-9]++\s*+,\s*+"(?:ecc|ecc_blocks|asic|bdf|usage|power)"|"total_uncorrectable(?:_count)?"', _FLAGS
 )
 CSV = re.compile(r'^(?=[^\n]{0,4000}?uncorrectable)[ \t"]*+(?:timestamp"?[,;\t]"?)?gpu"?[,;\t][\w,;\t" ]*+$', _FLAGS)
-_COUNT = r"(ecc_)?(total_)?{0}(_count)?|ecc_blocks?_\w+_{0}(_count)?"
+_COUNT = r"(ecc_)?(total_|cache_)?{0}(_count)?|ecc_blocks?_\w+_{0}(_count)?"
 
 
 def read_amd_text(text: str) -> list[Observation]:

@@ -33,7 +33,7 @@ _FAULTS = {
 }
 # GKE's reason is a JSON object keyed by code, and EKS's reads NvidiaXID79Error.
 _XID_IN_REASON = re.compile(r'(?:"|XID)([0-9]{1,3})(?![0-9])')
-_XID_IN_MESSAGE = re.compile(r"\bXID(?:\s?\([^()]{0,40}\))?[^0-9(]{0,20}([0-9]{1,3})\b", re.IGNORECASE)
+_XID_IN_MESSAGE = re.compile(r"\bXID(?:\s?\([^()]{0,40}\))?[^0-9(]{0,20}((?:[0-9]{1,3}\b[, ]*)+)", re.IGNORECASE)
 _DCGM_CODE = re.compile(r"DCGM\w*Code([0-9]{1,4})")
 # NVSentinel writes "ErrorCode:119 PCI:0000:9d:00 GPU_UUID:GPU-... the text Recommended Action=...;" for each fault.
 _FAULT_END = re.compile(r"Recommended Action=\w*;?")
@@ -43,17 +43,19 @@ _MOST_MESSAGE = 16_000
 
 def raised_conditions(node: GpuNode) -> Iterator[Observation]:
     for raised in node.source.status.conditions:
-        is_bad = (
-            raised.status == "False"
-            if raised.type == _EKS
-            else raised.status == "True" and _RAISED.fullmatch(raised.type)
-        )
-        parts = list(filter(str.strip, _FAULT_END.split(raised.message[:_MOST_MESSAGE]))) if is_bad else []
-        for part in parts or [""] * bool(is_bad):
+        if not _is_bad(raised):
+            continue
+        for part in list(filter(str.strip, _FAULT_END.split(raised.message[:_MOST_MESSAGE]))) or [""]:
             findings = _findings(raised, part.strip(), node.model)
             yield Observation(
                 _gpu(raised, part), findings=[replace(one, time=raised.last_transition_time) for one in findings]
             )
+
+
+def _is_bad(condition: Condition) -> bool:
+    if condition.type == _EKS:
+        return condition.status == "False"
+    return condition.status == "True" and _RAISED.fullmatch(condition.type) is not None
 
 
 def _gpu(raised: Condition, message: str) -> Gpu:
@@ -77,7 +79,7 @@ def _findings(raised: Condition, message: str, model: str | None) -> list[Health
         return [sxid_finding(source, int(code[1]), f"{message} Fatal", "", None)]
     xids = _XID_IN_REASON.findall(raised.reason)
     if not xids and "XID" in raised.type.upper():
-        xids = [code[1]] if code else _XID_IN_MESSAGE.findall(message)
+        xids = [code[1]] if code else re.findall("[0-9]+", " ".join(_XID_IN_MESSAGE.findall(message)))
     if xids:
         return [xid_finding(source, int(xid), message) for xid in dict.fromkeys(xids)]
     if raised.type == "NVLinkStatusInactive":

@@ -22,9 +22,11 @@ _STATUS = re.compile(
     re.IGNORECASE,
 )
 _NOTE = re.compile(r"(warning|error|info)\b(?::\s*GPU ?([0-9]{1,4}))?.*", re.IGNORECASE)
-_OF_GPU = re.compile(r"(?:\s*GPU ?([0-9]{1,4}))?")
+_OF_GPU = re.compile(r"\bGPU ?([0-9]{1,4})\b")
 _ENTITY = re.compile(r"(?:->|(GPU|Switch|CPU) ID:)\s*([0-9]{1,4})", re.IGNORECASE)
-_WATCH = re.compile(r"(?:->\s*)?([\w -]{1,40}?) system(?::\s*(warning|failure)(.*))?", re.IGNORECASE)
+# DCGM 2 has the watch, its verdict and the message in the right cell.
+_OLD_INCIDENT = re.compile(r"([\w -]{1,40}?) system:\s*(warning|failure)(.*)", re.IGNORECASE)
+_FAULTY = ("warning", "failure")
 _MOST_TEXT = 2000
 
 
@@ -73,7 +75,8 @@ def read_health_tables(text: str) -> list[Observation]:
     observations = []
     for title in HEALTH_TITLE.finditer(text):
         for note, fails in _incidents(frame_at(text, title)):
-            findings = watch_findings(_HEALTH, note.kind, DcgmError(note.words), None, fails=fails)
+            errors = DcgmError(note.words).parts()
+            findings = [one for error in errors for one in watch_findings(_HEALTH, note.kind, error, None, fails=fails)]
             gpu = Gpu() if note.index is None else Gpu(index=note.index, vendor="nvidia")
             observations.append(Observation(gpu, findings=findings))
     return observations or [Observation(Gpu(), findings=[silence(_HEALTH, "it shows no incident, and names no GPU")])]
@@ -88,8 +91,7 @@ def _tests(frame: Frame) -> list[_Test]:
         elif category.casefold() == "metadata":
             continue
         elif tests and (kind := _NOTE.fullmatch(left)):
-            index = kind[2] or (_OF_GPU.match(right) or [None, None])[1]
-            tests[-1].notes.append(note := _Note(kind[1].lower(), None if index is None else int(index)))
+            tests[-1].notes.append(note := _Note(kind[1].lower(), int(kind[2]) if kind[2] else None))
             note.add(right)
         elif (left or tests) and (status := _STATUS.fullmatch(right.strip())):
             tests += [_Test(category, left)] if left else []
@@ -102,6 +104,9 @@ def _tests(frame: Frame) -> list[_Test]:
             _set_status(tests[-1], right, last)
         elif re.search(r"\bfail", right, re.IGNORECASE):
             raise GpuwbError(f"the table of `dcgmi diag` has a failure that gpuwb cannot place: {right.strip()[:80]!r}")
+    # DCGM 3 names the GPU only within the message.
+    for note in (note for test in tests for note in test.notes if note.index is None):
+        note.index = int(named[1]) if (named := _OF_GPU.search(note.words)) else None
     return tests
 
 
@@ -133,24 +138,28 @@ def _results(test: _Test, named: set[int]) -> Iterator[DiagResult]:
 
 
 def _incidents(frame: Frame) -> list[tuple[_Note, bool]]:
-    """Each with whether it is a failure. An entity whose incidents are cut off still has its own verdict."""
+    """Each with whether it is a failure."""
     incidents: list[tuple[_Note, bool]] = []
     verdicts: dict[int | None, str] = {}
-    group, index = "gpu", None
-    for left, right in ((left, (right or "").strip()) for left, right in frame.rows):
+    group, index, overall = "gpu", None, ""
+    for left, cell in frame.rows:
+        right = (cell or "").strip()
         if entity := _ENTITY.fullmatch(left):
             index = int(entity[2]) if (entity[1] or group).casefold() == "gpu" else None
             verdicts[index] = right.lower()
-        elif watch := _WATCH.fullmatch(left) or _WATCH.fullmatch(right):
-            incidents.append((_Note(watch[1], index, f"{watch[3] or ''} "), (watch[2] or right).lower() != "warning"))
+        elif left.startswith("->") and right.lower() in _FAULTY:
+            incidents.append((_Note(left.strip("-> ").removesuffix(" system"), index), right.lower() == "failure"))
+        elif old := _OLD_INCIDENT.fullmatch(right):
+            incidents.append((_Note(old[1], index, f"{old[3]} "), old[2].lower() == "failure"))
         elif left.lower().startswith(("overall", "group")):
-            verdicts[None] = right.lower()
+            overall = right.lower().rpartition(" ")[2]
         elif left and not left.startswith("->"):
             group = left
         elif incidents and not left:
             incidents[-1][0].add(right)
-    faulty = {index: verdict for index, verdict in verdicts.items() if re.search("warn|fail", verdict)}
-    unexplained = faulty.keys() - {note.index for note, _ in incidents} - ({None} if len(faulty) > 1 else set())
-    return incidents + [
-        (_Note("health", index), "fail" in faulty[index]) for index in unexplained if index is not None or not incidents
-    ]
+    # Where the incidents are cut off, an entity's verdict still stands, or else the whole table's.
+    for explained, _ in incidents:
+        verdicts.pop(explained.index, None)
+    if not incidents and not set(verdicts.values()) & set(_FAULTY):
+        verdicts = {None: overall}
+    return incidents + [(_Note("health", gpu), word == "failure") for gpu, word in verdicts.items() if word in _FAULTY]

@@ -19,17 +19,21 @@ _RATE = re.compile(r"([0-9]{1,5}(?:\.[0-9])?)(?:.*\(([0-9]{1,2})x)?")
 
 
 def read_ports(text: str) -> list[Observation]:
-    ports: dict[str, Port] = {}
+    ports: dict[Port, None] = {}
     for heading in MARK.finditer(text):
         fields = indented_fields(text, heading)
         numbers = [name for name, _ in fields if re.fullmatch("port_[0-9]{1,3}", name)]
         for prefix in numbers[:MOST_DEVICES] if heading[1] else [""]:
             name = f"{heading[1] or heading[2]} port {heading[3] or prefix.removeprefix('port_')}"
-            ports[name] = _port(name, fields, f"{prefix}_" * bool(prefix))
+            ports[_port(name, fields, prefix and f"{prefix}_")] = None
         if len(ports) > MOST_DEVICES:
             raise GpuwbError(f"it lists more than the limit of {MOST_DEVICES:,} InfiniBand ports")
     # One that is cut off has no state to judge.
-    whole = [port for port in ports.values() if port.state and port.physical_state]
+    whole = [port for port in ports if port.state and port.physical_state]
+    if not whole:
+        return [
+            Observation(Gpu(), findings=[silence(_SOURCE, "its ports are cut off, or have lost their indentation")])
+        ]
     active = sum(port.state == "active" for port in whole)
     quiet = silence(_SOURCE, f"{active} of {len(ports)} ports are active, which says nothing of any GPU")
     return [Observation(Gpu(), findings=list(port_findings(_SOURCE, whole)) or [quiet])]

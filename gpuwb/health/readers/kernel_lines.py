@@ -29,22 +29,23 @@ KEYWORDS = (
         "Port module event[",
         "health compromised",
     ),
-    *("Fatal error", "(mlx5_core)", "leak of a command"),
+    *("Fatal error", "(mlx5_core)", "leak of a command", "Health issue", "ERR_FATAL", "CTF"),
 )
 VENDORS = {"nvidia": "nvidia", "amdgpu": "amd"}
 
 _DEVICE = re.compile(rf"(?P<driver>[\w-]{{1,30}})[ \t]{ADDRESS}:?[ \t]")
 _REPORTED_BY = re.compile(rf"received(?::| from) {ADDRESS}")
-_FATAL = r"Uncorrect(ed|able) \(Fatal\)"
+_FATAL = r"Uncorrect(ed|able) \(Fatal\)|DPC: .*ERR_FATAL"
 # By driver. The first that matches counts.
 _LINES = {
     "amdgpu": {
         r"uncorrectable hardware error ?\(|\b[1-9][0-9]* (new )?uncorrectable hardware error": Fault.AMD_UNCORRECTABLE,
         r"\b[1-9][0-9]* (new )?deferred hardware error": Fault.AMD_DEFERRED,
         rf"\b[1-9][0-9]{{{len(str(CORRECTED_STORM)) - 1},}} (new )?correctable hardware error": Fault.CORRECTED_STORM,
-        r"(bad pages [0-9]+ reaches|RAS records:[0-9]+ exceed) threshold": Fault.AMD_BAD_PAGES,
+        r"(bad pages [0-9]+ reaches|RAS records:[0-9]+ exceed) threshold": Fault.BAD_PAGES,
         r"GPU reset\([0-9]+\) failed|GPU Recovery Failed|ASIC reset failed": Fault.AMD_RESET_FAILED,
-        r"Fatal error during GPU init": Fault.AMD_RESET_FAILED,
+        r"Fatal error during GPU init|GPU reset end with ret = -": Fault.AMD_RESET_FAILED,
+        r"GPU over temperature range|Critical Temperature Fault": Fault.OVERHEATED,
         r"device lost from bus": Fault.LOST,
         rf"{_FATAL}|PCI error: detected callback, state\([23]\)": Fault.PCIE_FATAL,
         r"GPU reset begin|GPU reset\([0-9]+\) succeeded": Fault.AMD_WAS_RESET,
@@ -53,11 +54,16 @@ _LINES = {
     "nvidia": {_FATAL: Fault.PCIE_FATAL, "can't recover": Fault.PCIE_UNRECOVERED},
     "pcieport": {_FATAL: Fault.PCIE_FATAL_ELSEWHERE},
     "mlx5_core": {
+        _FATAL: Fault.PCIE_FATAL_ELSEWHERE,
         r"Port module event\[error\]": Fault.NIC_MODULE,
         r"TX timeout detected|health compromised|Fatal error [0-9]+ detected|leak of a command": Fault.NIC_STALLED,
+        r"Health issue observed": Fault.NIC_STALLED,
     },
 }
-_WATCHDOG = re.compile(r"NETDEV WATCHDOG: \S+ \(mlx5_core\).*timed out")
+_WITH_NO_ADDRESS = {
+    r"NETDEV WATCHDOG: \S+ \(mlx5_core\).*timed out": Fault.NIC_STALLED,
+    r"\[drm:amdgpu_job_timedout.*ring \S+ timeout, signaled": Fault.AMD_WAS_RESET,
+}
 
 
 class FaultLine(NamedTuple):
@@ -69,8 +75,9 @@ class FaultLine(NamedTuple):
 
 
 def fault_in(line: str) -> FaultLine | None:
-    if watchdog := _WATCHDOG.search(line):
-        return FaultLine(Fault.NIC_STALLED, "mlx5_core", None, watchdog.start())
+    for pattern, unplaced in _WITH_NO_ADDRESS.items():
+        if found := re.search(pattern, line):
+            return FaultLine(unplaced, "", None, found.start())
     if (device := _DEVICE.search(line)) is None:
         return None
     patterns = _LINES.get(device["driver"], {})

@@ -26,9 +26,13 @@ SOURCE = "kernel log"
 MAX_FAULTS = 100_000
 _LONGEST_LINE = 1000
 _MOST_BOOTS = 1000
-_FIRST_LINE, _JOURNAL_MARKS, _THIS_BOOT = "Linux version ", ("-- Boot ", "-- Reboot --"), "journalctl -b -0:"
-_BUG_REPORT_HOST = "uname: Linux "
-_WORDS = Keywords(("Xid", "NVRM:", _FIRST_LINE, *_JOURNAL_MARKS, _THIS_BOOT, _BUG_REPORT_HOST, *KEYWORDS))
+_UNNAMED = "localhost"
+_FIRST_LINE, _JOURNAL_MARKS, _BUG_REPORT_HOST = "Linux version ", ("-- Boot ", "-- Reboot --"), "uname: Linux "
+# A bug report's headings of this boot's journal and of an earlier one's, and the line that ends a part.
+_THIS_BOOT, _OLD_BOOT, _RULE = "journalctl -b -0:", "journalctl -b -", "_" * 40
+_WORDS = Keywords(
+    ("Xid", "NVRM:", _FIRST_LINE, *_JOURNAL_MARKS, _THIS_BOOT, _OLD_BOOT, _RULE, _BUG_REPORT_HOST, *KEYWORDS)
+)
 _XID = r"Xid[ \t]?\((?=PCI|\d)"
 # Raw kmsg and syslog write a message of several lines on one, so several may match in a line.
 _TEXT = rf"(?P<text>.{{0,{_LONGEST_LINE}}})"
@@ -37,6 +41,8 @@ _OTHER_LINE = re.compile(rf"NVRM:[ \t]*+(?!{_XID}){_TEXT}")
 _XID_STUMP = re.compile(r"Xid(\s*\(.*)?")
 _CAUSE = re.compile(r"caused by previous Xid ([0-9]{1,6})")
 _NAMED = re.compile(rf"GPU\s(?:at\s(?:PCI:)?)?{ADDRESS}(?::\s(?P<uuid>GPU-[0-9a-fA-F-]{{36}}))?")
+# A row of `kubectl describe node`, whose message may still quote the XID.
+_CLEARED_CONDITION = re.compile(r"^\s*\w+\s+False\s+\w{3}, ")
 _SERIAL = re.compile(r"GPU Board Serial Number: (\S+)")
 _PROCESS = re.compile(r"(?:pid=[^,]*, )?(?:name=[^,]*, )?")
 # Any word but a number, which is a time.
@@ -60,6 +66,10 @@ class _Kind(NamedTuple):
     # None for a fault of the node.
     vendor: str | None = "nvidia"
 
+    @property
+    def device(self) -> tuple[str | None, str | None]:
+        return self.host, pci_address(self.address or "")
+
 
 @dataclass
 class _Burst:
@@ -70,8 +80,10 @@ class _Burst:
     text: str = ""
     time: datetime | None = None
     place: int = 0
-    # Whether some line had no time of day, and so may be of any boot.
-    is_undated: bool = False
+    # Whether some line is of the present boot, or has no time of day and so may be.
+    may_be_current: bool = False
+    # Whether a bug report lists the latest line under an earlier boot.
+    is_old: bool = False
 
 
 def is_kernel_log(text: str) -> bool:
@@ -91,6 +103,7 @@ class KernelLog:
         self._bursts: dict[_Kind, _Burst] = defaultdict(_Burst)
         self._last_named: dict[str | None, Observation] = {}
         self._read = self._place = 0
+        self._heading = _RULE
 
     def read(self, block: str) -> None:
         line_end = 0
@@ -116,11 +129,11 @@ class KernelLog:
         `other_boots` are those in other files, by host.
         """
         of_nodes: dict[str | None, Observation] = {}
-        for kind, burst in self._telling_bursts():
+        cured = {kind: burst for kind, burst in self._bursts.items() if self._is_cured(kind, burst, other_boots or {})}
+        current = {kind: burst for kind, burst in self._bursts.items() if kind not in cured}
+        for kind, burst in (*_without_repeats(current, self._devices), *cured.items()):
             finding = _finding(kind, burst)
-            boots = [*self.boots.get(kind.host, ()), *(other_boots or {}).get(kind.host or "", ())]
-            has_booted = burst.time and not burst.is_undated and has_booted_since(burst.time, burst.place, boots)
-            if has_booted and not outlasts_a_reboot(finding):
+            if cured.get(kind) is burst:
                 text, step = f"before the last reboot: {finding.text}", "Test the node, if that was not done since."
                 finding = replace(finding, state=State.UNKNOWN, text=text, next_step=step)
             if kind.vendor is None:
@@ -135,33 +148,23 @@ class KernelLog:
             card.findings = card.findings or [quiet]
         return [*self._devices.values(), *of_nodes.values()]
 
-    def _telling_bursts(self) -> Iterator[tuple[_Kind, _Burst]]:
-        """Less those that only repeat another, and with PCIe errors put to the GPU that they hit."""
-        seen = {(kind.host, pci_address(kind.address or ""), kind.name, kind.code) for kind in self._bursts}
-        gpus = {(kind.host, pci_address(kind.address or "")): kind.vendor for kind in self._bursts if kind.vendor}
-        gpus |= dict.fromkeys(self._devices, "nvidia")
-        fatal = {host for host, _, name, _ in seen if name in (Fault.PCIE_FATAL, Fault.PCIE_FATAL_ELSEWHERE)}
-        placed = {host for host, _, name, _ in seen if name in (Fault.PCIE_FATAL, Fault.PCIE_UNRECOVERED)}
-        broken = {
-            kind.host
-            for kind, burst in self._bursts.items()
-            if kind.name == "Xid" and _finding(kind, burst).state is State.UNHEALTHY
-        }
-        for kind, burst in self._bursts.items():
-            host, pci = kind.host, pci_address(kind.address or "")
-            if kind.name is Fault.PCIE_UNRECOVERED and host in fatal:
-                yield kind._replace(name=Fault.PCIE_FATAL), burst
-            elif kind.name is Fault.PCIE_FATAL_ELSEWHERE and (host, pci) in gpus:
-                yield kind._replace(name=Fault.PCIE_FATAL, vendor=gpus[host, pci]), burst
-            elif not (
-                (kind.name is Fault.PCIE_FATAL_ELSEWHERE and host in placed)
-                or (kind.name is Fault.NEEDS_RESET and kind.vendor is None and host in broken)
-                or (kind.name == "cause" and (host, pci, "Xid", kind.code) in seen)
-            ):
-                yield kind, burst
+    def _is_cured(self, kind: _Kind, burst: _Burst, other_boots: Mapping[str, Iterable[Boot]]) -> bool:
+        if burst.may_be_current or burst.time is None or outlasts_a_reboot(_finding(kind, burst)):
+            return False
+        boots = [*self.boots.get(kind.host, ()), *other_boots.get(kind.host or "", ())]
+        # Some systems write their first lines before they have their name.
+        if self._hosts <= {kind.host, _UNNAMED}:
+            boots += self.boots.get(_UNNAMED, ())
+        return burst.is_old or has_booted_since(burst.time, burst.place, boots)
+
+    @functools.cached_property
+    def _hosts(self) -> set[str | None]:
+        return {*self.boots, *(kind.host for kind in self._bursts)} - {None}
 
     def _read_xid(self, prefix: str, line: re.Match[str]) -> None:
         address, code, text = line.group("pci", "code", "text")
+        if " False " in prefix and _CLEARED_CONDITION.search(prefix):
+            return
         if code is None:
             self._count(_Kind(_host(prefix), address, Fault.UNREADABLE_XID), prefix, line[0])
             return
@@ -194,6 +197,8 @@ class KernelLog:
 
     def _read_other(self, word: str, block: str, start: int, end: int) -> None:
         prefix = _prefix(block, start)
+        if word in (_THIS_BOOT, _OLD_BOOT, _RULE) and self.host and not prefix.strip():
+            self._heading = word
         if word == _FIRST_LINE:
             # Another program's line may quote these words.
             self._note_boot([prefix] if prefix.rstrip().endswith(("kernel:", "]")) or not _has_words(prefix) else [])
@@ -214,7 +219,7 @@ class KernelLog:
         dated = [(time, line) for line in lines if (time := time_in(line))]
         if dated:
             time, line = dated[-1] if is_later(dated[-1][0], dated[0][0]) else dated[0]
-            if len(boots := self.boots[_host(line) or _syslog_host(line)]) < _MOST_BOOTS:
+            if len(boots := self.boots[_host(line)]) < _MOST_BOOTS:
                 boots.append(Boot(time, self._place))
 
     def _device(self, host: str | None, address: str | None, vendor: str = "nvidia") -> Observation:
@@ -226,10 +231,40 @@ class KernelLog:
     def _count(self, kind: _Kind, prefix: str, text: str) -> None:
         burst = self._bursts[kind]
         self.has_lines, burst.count = True, burst.count + 1
-        time = None if burst.is_undated else time_in(prefix)
-        burst.is_undated = time is None
+        time = None if burst.may_be_current else time_in(prefix)
+        burst.may_be_current = time is None or self._heading == _THIS_BOOT
         if not (time and burst.time and time != burst.time and is_later(burst.time, time)):
             burst.prefix, burst.text, burst.time, burst.place = prefix, text, time, self._place
+            burst.is_old = self._heading == _OLD_BOOT
+
+
+def _without_repeats(
+    bursts: Mapping[_Kind, _Burst], devices: Iterable[tuple[str | None, str | None]]
+) -> Iterator[tuple[_Kind, _Burst]]:
+    """One fault writes lines of several kinds. The kind that names the GPU speaks for the others."""
+    gpus: dict[tuple[str | None, str | None], str | None] = dict.fromkeys(devices, "nvidia")
+    gpus |= {kind.device: kind.vendor for kind in bursts if kind.vendor}
+    xids = {(kind.device, kind.code) for kind in bursts if kind.name == "Xid"}
+    fatal_hosts = {kind.host for kind in bursts if kind.name in (Fault.PCIE_FATAL, Fault.PCIE_FATAL_ELSEWHERE)}
+    explained = {(kind.host, _explains(kind, burst)) for kind, burst in bursts.items() if kind.vendor}
+    for kind, burst in bursts.items():
+        if kind.name is Fault.PCIE_UNRECOVERED and kind.host in fatal_hosts:
+            yield kind._replace(name=Fault.PCIE_FATAL), burst
+        elif kind.name is Fault.PCIE_FATAL_ELSEWHERE and kind.device in gpus:
+            yield kind._replace(name=Fault.PCIE_FATAL, vendor=gpus[kind.device]), burst
+        elif kind.name == "cause" and (kind.device, kind.code) in xids:
+            continue
+        elif kind.vendor or (kind.host, kind.name) not in explained:
+            yield kind, burst
+
+
+def _explains(kind: _Kind, burst: _Burst) -> Fault | None:
+    """The fault of the node that this fault of a GPU accounts for."""
+    if kind.name == "Xid":
+        return Fault.NEEDS_RESET if _finding(kind, burst).state is State.UNHEALTHY else None
+    if kind.name in (Fault.PCIE_FATAL, Fault.PCIE_UNRECOVERED):
+        return Fault.PCIE_FATAL_ELSEWHERE
+    return Fault.AMD_WAS_RESET if kind.name in (Fault.AMD_WAS_RESET, Fault.AMD_RESET_FAILED) else None
 
 
 def _prefix(block: str, end: int) -> str:
@@ -243,12 +278,10 @@ def _message(text: str) -> str:
 
 def _host(prefix: str) -> str | None:
     before, found, _ = prefix.partition("kernel:")
-    return _as_host(words[-1]) if found and before[-1:].isspace() and (words := before.split()) else None
-
-
-def _syslog_host(line: str) -> str | None:
-    """Of a line by any program."""
-    words = line.partition(time_as_written(line))[2].split()
+    if found and before[-1:].isspace() and (words := before.split()):
+        return _as_host(words[-1])
+    # Another program's line, which may quote the kernel's.
+    words = prefix.partition(time_as_written(prefix) or "\n")[2].split() if "]: " in prefix else []
     return _as_host(words[0]) if words[1:] and words[1].endswith(":") else None
 
 
@@ -270,7 +303,7 @@ def _own_words(text: str) -> str:
 def _finding(kind: _Kind, burst: _Burst) -> HealthFinding:
     """Only a stamp with a zone is a time. Any other is quoted."""
     time, when = burst.time if burst.time and burst.time.tzinfo else None, time_as_written(burst.prefix)
-    note = f"{f', {burst.count} times, last' if burst.count > 1 else ''}{f' at {when}' * bool(when)}"
+    note = f"{f', {burst.count} times, last' if burst.count > 1 else ''}{when and f' at {when}'}"
     note += f": {printable(burst.text)[:200]}"
     if isinstance(kind.name, Fault):
         finding = kind.name.finding(SOURCE, time=time)

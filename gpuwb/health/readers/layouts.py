@@ -100,7 +100,7 @@ def csv_rows(text: str, header: re.Match[str], what: str) -> Iterator[Fields]:
             yield list(zip(names, cells, strict=True))
         elif _is_broken_row(cells, names):
             raise GpuwbError(f"row {number} of {what} is cut off, or has other columns than the header")
-        elif any(cells) and not line.lstrip().startswith("Unable to"):
+        elif any(cells) and not line.lstrip().startswith(("Unable to", "WARNING:")):
             return
 
 
@@ -133,5 +133,5 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _is_broken_row(cells: Sequence[str], names: Sequence[str]) -> bool:
     """Unlike a prompt or a line of a log, it starts as a row does."""
     return len(cells) not in (0, len(names)) and bool(
-        re.fullmatch(r"\d+|GPU-\S*|[\d:.A-Fa-f]+|(NVIDIA|Tesla) .*", cells[0])
+        re.fullmatch(r"GPU-\S*|[\d:./ A-Fa-f]+|(NVIDIA|Tesla) .*", cells[0])
     )

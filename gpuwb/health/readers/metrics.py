@@ -8,7 +8,7 @@ from itertools import chain
 from gpuwb.health.readers.exposition import Series, parse_page
 from gpuwb.health.readers.layouts import Fields
 from gpuwb.health.readers.smi_fields import smi_observation
-from gpuwb.health.rules.counters import counter_findings
+from gpuwb.health.rules.counters import counter_findings, slowdown_findings
 from gpuwb.health.rules.dcgm import DcgmError, watch_findings
 from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, State, silence
@@ -26,6 +26,7 @@ _DCGM_SERIES = {
     "ecc": ("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL",),
     "corrected": ("DCGM_FI_DEV_ECC_SBE_VOL_TOTAL",),
     "recovery action": ("DCGM_FI_DEV_GET_GPU_RECOVERY_ACTION", "DCGM_FI_DEV_GPU_RECOVERY_ACTION"),
+    "clock events": ("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS"),
     "fabric": ("DCGM_FI_DEV_FABRIC_MANAGER_STATUS",),
     "remap failed": ("DCGM_FI_DEV_ROW_REMAP_FAILURE", "DCGM_FI_DEV_ROW_REMAP_FAILED"),
     "repair pending": (
@@ -101,6 +102,8 @@ def _smi_fields(series: Series) -> Fields:
     name = series.name.removeprefix(_SMI_PREFIX)
     if name == "gpu_info":
         return list(series.labels.items())
+    if name.endswith("xid_errors_total") and series.value > 0:
+        return [("uuid", series.labels.get("uuid", "")), ("xid", series.labels.get("xid", ""))]
     value = f"{series.value:.0f}" if 0 <= series.value < _TOO_LARGE else "n/a"
     return [("uuid", series.labels.get("uuid", "")), (name, value)]
 
@@ -177,7 +180,7 @@ def _judge_nvidia(observation: Observation, readings: list[Series]) -> None:
         remap_failed=bool(highest.get("remap failed")),
         repair_pending=bool(highest.get("repair pending")),
     )
-    observation.findings += counter_findings(DCGM, counters)
+    observation.findings += counter_findings(DCGM, counters) + slowdown_findings(DCGM, highest.get("clock events", 0))
     # Recent DCGM has no XID series while there is no XID. The default list has it between these two.
     has_default_list = {"replays", "memory"} <= highest.keys()
     telling = {"xid", "xid count", "ecc", "remap failed", "health watch"}

@@ -13,7 +13,9 @@ from gpuwb.model.results.records import Gpu
 
 _SOURCE = "nccl-tests"
 _FLAGS = re.MULTILINE | re.IGNORECASE
-MARK = re.compile(r"#[ \t]*+(?:nThread[ \t]++[0-9]|Out of bounds values[ \t]*+:)", _FLAGS)
+MARK = re.compile(
+    r"#[ \t]*+(?:nThread[ \t]++[0-9]|Out of bounds values[ \t]*+:|wrong\b)|Test (?:NCCL|CUDA) failure", _FLAGS
+)
 _START = re.compile(r"#[ \t]*+nThread\b", _FLAGS)
 _RANK = re.compile(
     r"#[ \t]*+Rank[ \t][^\n\[]{0,80}?\bon[ \t]++(\S{1,253}+)[ \t]++device[^\n\]]{0,40}+\](.{0,80})", _FLAGS
@@ -23,7 +25,7 @@ _HEADER = re.compile(r"#[ \t]*+(size[ \t]++count\b.{0,300})", _FLAGS)
 _ROW = re.compile(r"^[ \t]*+(?:\S{1,40}:)?[ \t]*+([0-9]{1,18}[ \t]++[0-9]++[ \t]++[a-z].{0,300})", _FLAGS)
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values[ \t]*+:[ \t]*+[1-9]", _FLAGS)
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA|HIP) failure.{0,200}", _FLAGS)
-_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?")
+_NUMBER = re.compile(r"[0-9]{1,12}(\.[0-9]*)?(e\+[01][0-9])?")
 
 
 class _Size(NamedTuple):

@@ -46,8 +46,9 @@ def _is_of_links(line: str) -> bool:
 
 
 def _observations(source: str, found: Sequence[tuple[Gpu, NvLinks]]) -> list[Observation]:
-    """A bug report lists each GPU again, with other facts of its links."""
-    stated = {gpu: links for gpu, links in found if links.up or links.down or links.is_all_down}
+    """A bug report lists each GPU again, with other facts of its links. Of two runs, the worse counts."""
+    worst_last = sorted(found, key=lambda pair: (pair[1].is_all_down, len(pair[1].down)))
+    stated = {gpu: links for gpu, links in worst_last if links.up or links.down or links.is_all_down}
     quiet = silence(source, "it shows only the GPU's NVLinks", "Save `nvidia-smi -q` too.")
     if len(stated) > MOST_DEVICES:
         raise GpuwbError(f"it lists the NVLinks of more than the limit of {MOST_DEVICES:,} GPUs")

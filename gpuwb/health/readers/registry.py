@@ -43,7 +43,12 @@ FILE_READERS = (
     ),
     FileReader(_SMI, ("mib /", "bus-id", "err!"), smi_text.TABLE, _of_text(smi_text.read_smi_table)),
     FileReader(_SMI, smi_text.CSV_COLUMNS, smi_text.CSV, _of_text(smi_text.read_smi_csv)),
-    FileReader(_SMI, ("the device handle",), smi_text.NO_HANDLE, _of_text(smi_text.read_unopened)),
+    FileReader(
+        _SMI,
+        ("the device handle", "is corrupted at", "no devices were", "(rev ff)"),
+        smi_text.COMPLAINT,
+        _of_text(smi_text.read_complaints),
+    ),
     FileReader(_SMI, ("(uuid:",), nvlinks.SMI, _of_text(nvlinks.read_smi_nvlinks)),
     FileReader(_DCGMI, ("diagnostic",), dcgm_diag.MARK, dcgm_diag.read_diag_report),
     FileReader(_DCGMI, ("diagnostic",), dcgm_tables.DIAG_TITLE, _of_text(dcgm_tables.read_diag_tables)),
@@ -53,7 +58,12 @@ FILE_READERS = (
     FileReader(_AMD_SMI, ('"gpu"',), amd_smi.JSON, amd_smi.read_amd_json),
     FileReader(_AMD_SMI, ("uncorrectable",), amd_smi.CSV, _of_text(amd_smi.read_amd_csv)),
     FileReader("ibstat, ibstatus", ("ca '", "infiniband device"), infiniband.MARK, _of_text(infiniband.read_ports)),
-    FileReader("nccl-tests", ("nthread", "out of bounds"), nccl_tests.MARK, _of_text(nccl_tests.read_collectives)),
+    FileReader(
+        "nccl-tests",
+        ("nthread", "out of bounds", "#wrong", "test nccl", "test cuda"),
+        nccl_tests.MARK,
+        _of_text(nccl_tests.read_collectives),
+    ),
     FileReader(
         "an exporter's metrics page",
         ("dcgm_", "gpu_health", "gpu_ecc", "nvidia_smi_"),

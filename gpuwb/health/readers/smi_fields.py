@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 
 from gpuwb.health.readers.layouts import Fields, values_of
-from gpuwb.health.rules.counters import any_was_read, counter_findings
+from gpuwb.health.rules.counters import any_was_read, counter_findings, slowdown_findings
 from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, silence
 from gpuwb.health.rules.observations import Observation, pci_address, stated
+from gpuwb.health.rules.xids import xid_finding
 from gpuwb.model.results.records import Counters, Gpu
 
 _log = logging.getLogger(__name__)
@@ -24,8 +25,10 @@ _UNCORRECTABLE = (
     r"|ecc_errors_uncorrected_volatile_\w+"
 )
 _CORRECTED = r"ecc_errors_volatile_((dram|sram)_correctable|single_bit_total)|ecc_errors_corrected_volatile_\w+"
-_REMAP_FAILED = r"remapped_rows_((remapped_row_)?failure|remapping_failure_occurred)"
-_REPAIR_PENDING = r"remapped_rows_(remapped_row_)?pending|retired_pages_pending(_retirement|(_page)?_blacklist)?"
+_REMAP_FAILED = r"remapped_(rows|banks)_((remapped_row_)?failure|remapping_failure_occurred)"
+_REPAIR_PENDING = (
+    r"remapped_(rows|banks)_(remapped_row_)?pending|retired_pages_pending(_retirement|(_page)?_blacklist)?"
+)
 _RECOVERY = "gpu_recovery_action"
 _SLOWDOWN = re.compile(
     r"(?!.*counters).*reasons?_(?:hw_slowdown_)?((?:hw|hw_thermal|hw_power_brake|sw_thermal)_slowdown)"
@@ -118,6 +121,10 @@ def _other_findings(source: str, fields: Fields) -> Iterator[HealthFinding]:
     for value in values_of(fields, _RECOVERY):
         if value and _recovery_code(value) is None:
             yield Fault.UNKNOWN_RECOVERY.finding(source, value)
+    for xid in values_of(fields, "xid"):
+        yield xid_finding(source, int(xid) if re.fullmatch("[0-9]{1,5}", xid) else 0)
+    if "invalid" in values_of(fields, "inforom_checksum_validation"):
+        yield Fault.INFOROM.finding(source)
     found: dict[Fault, list[str]] = {}
     for pattern, is_bad, fault in _FABRIC:
         for name, value in (
@@ -131,6 +138,8 @@ def _other_findings(source: str, fields: Fields) -> Iterator[HealthFinding]:
     slowed = (_SLOWDOWN.fullmatch(name) for name, value in fields if value in ("active", "1"))
     if reasons := [reason[1] for reason in slowed if reason]:
         found[Fault.SLOWDOWN] = reasons
+    for mask in () if reasons else values_of(fields, "clocks_(event|throttle)_reasons_active"):
+        yield from slowdown_findings(source, int(mask, 0) if re.fullmatch("0x[0-9a-f]+|[1-9][0-9]*", mask) else 0)
     yield from (fault.finding(source, ", ".join(details)) for fault, details in found.items())
 
 
@@ -142,12 +151,12 @@ def _recovery_code(value: str) -> int | None:
 
 
 def _total(fields: Fields, pattern: str) -> int | None:
-    """Some drivers give a total beside its parts."""
+    """DRAM and SRAM make up the whole. Any other count is a total, or an older name for a part of those."""
     wanted = re.compile(pattern)
     counts = [
         (name, int(value)) for name, value in fields if wanted.fullmatch(name) and re.fullmatch("[0-9]{1,18}", value)
     ]
-    parts = sum(count for name, count in counts if not name.endswith("_total"))
+    parts = sum(count for name, count in counts if "dram" in name or "sram" in name)
     return max(parts, *(count for _, count in counts)) if counts else None
 
 

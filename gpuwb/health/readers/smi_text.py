@@ -1,4 +1,4 @@
-"""What nvidia-smi prints as text: its table, `-q`, `--query-gpu` as CSV, and the GPUs that it cannot open."""
+"""What nvidia-smi prints as text: its table, `-q`, `--query-gpu` as CSV, and its complaints."""
 
 import re
 from itertools import islice, takewhile
@@ -8,7 +8,7 @@ from gpuwb.health.readers.layouts import csv_rows, indented_fields, lines_from
 from gpuwb.health.readers.smi_fields import SOURCE, smi_observation, smi_report
 from gpuwb.health.rules.counters import counter_findings
 from gpuwb.health.rules.faults import Fault
-from gpuwb.health.rules.findings import silence
+from gpuwb.health.rules.findings import State, silence
 from gpuwb.health.rules.observations import Observation, pci_address
 from gpuwb.model.results.records import Counters, Gpu
 
@@ -21,9 +21,11 @@ TABLE = re.compile(
     rf"[ \t]*+({_ADDRESS})[^|\n]{{0,40}}+\|([^|\n]{{0,40}}+)(\|)?",
     _FLAGS,
 )
-# A system's log may quote these words, after a prefix of its own.
-NO_HANDLE = re.compile(
-    r"^[ \t]*+Unable to determine the device handle for GPU ?(?:[0-9]{1,3}: )?([0-9A-F:.]{7,20}):[ \t](.{0,200})",
+# A system's log may quote these words, after a prefix of its own. The last is lspci's, which a bug report has.
+COMPLAINT = re.compile(
+    r"^[ \t]*+(?:Unable to determine the device handle for GPU ?(?:[0-9]{1,3}: )?([0-9A-F:.]{7,20}):[ \t].{0,200}"
+    r"|WARNING: infoROM is corrupted at gpu ([0-9A-F:.]{7,20})|No devices were found"
+    r"|([0-9A-F:.]{7,20}+) (?:3D|VGA)[^\n]{0,80}NVIDIA[^\n]{0,200}\(rev ff\))",
     _FLAGS,
 )
 _COLUMN = r'[ \t"]*+[a-z][\w.]{0,80}+(?: \[[^\]\n]{1,9}\])?[ "]*+'
@@ -33,7 +35,7 @@ CSV_COLUMNS = (
     *("remapped_rows.", "retired_pages.", "reset_status.", "gpu_recovery", "gpu_uuid", "gpu_bus_id", "gpu_name"),
     *("gpu_serial", "driver_version"),
 )
-_OWN_COLUMN = rf"\b(?:{'|'.join(map(re.escape, CSV_COLUMNS))})"
+_OWN_COLUMN = rf"\b(?:uuid\b|{'|'.join(map(re.escape, CSV_COLUMNS))})"
 CSV = re.compile(
     rf"^(?={_COLUMN}[,;\t])(?=[^\n]{{0,4000}}?{_OWN_COLUMN}){_COLUMN}(?:[,;\t]{_COLUMN}){{1,300}}+[,; \t]*+$", _FLAGS
 )
@@ -81,18 +83,19 @@ def read_smi_csv(text: str) -> list[Observation]:
     cards = [
         smi_observation(row) for header in CSV.finditer(text) for row in csv_rows(text, header, "nvidia-smi's CSV")
     ]
-    gpus = [card.gpu for card in cards]
-    if gpus and not any(gpu.uuid or gpu.pci or gpu.serial or gpu.index is not None for gpu in gpus):
+    named = [card for card in cards if card.gpu.uuid or card.gpu.pci or card.gpu.serial or card.gpu.index is not None]
+    if any(card.state is not State.UNKNOWN for card in cards) and not named:
         raise GpuwbError("nvidia-smi's CSV names no GPU: add index,uuid to --query-gpu")
-    return cards
+    return cards if named else []
 
 
-def read_unopened(text: str) -> list[Observation]:
-    """A container that has lost its access to a healthy GPU gets the unknown error too."""
-    return [
-        Observation(
-            Gpu(pci=pci_address(address), vendor="nvidia"),
-            findings=[(Fault.LOST if "lost" in why else Fault.NO_ANSWER).finding(SOURCE, why)],
-        )
-        for address, why in NO_HANDLE.findall(text)
-    ]
+def read_complaints(text: str) -> list[Observation]:
+    """A container that has lost its access to a healthy GPU gets the unknown error too, or finds no device."""
+    observations = []
+    for line in COMPLAINT.finditer(text):
+        unopened, corrupt, unanswering = line.groups()
+        fault = Fault.INFOROM if corrupt else Fault.LOST if unanswering or "lost" in line[0] else Fault.NO_ANSWER
+        address = pci_address(unopened or corrupt or unanswering or "")
+        finding = fault.finding("lspci" if unanswering else SOURCE, line[0].strip())
+        observations.append(Observation(Gpu(pci=address, vendor="nvidia") if address else Gpu(), findings=[finding]))
+    return observations

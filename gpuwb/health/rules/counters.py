@@ -9,6 +9,8 @@ from gpuwb.model.results.records import Counters
 CORRECTED_STORM = 1_000_000
 # NVML's codes for draining peer-to-peer traffic and recovering an IMEX domain. The GPU itself goes on working.
 _MILD_RECOVERIES = (3, 5)
+# Hardware slowdown, software and hardware thermal slowdown, and the power brake.
+_SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
 
 
 def counter_findings(source: str, counters: Counters, vendor: str | None = "nvidia") -> list[HealthFinding]:
@@ -28,6 +30,11 @@ def counter_findings(source: str, counters: Counters, vendor: str | None = "nvid
     )
     findings = [fault.finding(source, detail) for holds, fault, detail in rules if holds]
     return findings + ([recovery_finding(source, counters.recovery_action)] if counters.recovery_action else [])
+
+
+def slowdown_findings(source: str, reasons: int) -> list[HealthFinding]:
+    """`reasons` is NVML's mask of clock event reasons."""
+    return [Fault.SLOWDOWN.finding(source, f"clock event reasons {reasons:#x}")] if reasons & _SLOWDOWNS else []
 
 
 def recovery_finding(source: str, action: int) -> HealthFinding:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, State, silence
-from gpuwb.health.rules.links import imex_reported_down, link_reported_down
+from gpuwb.health.rules.links import for_model, link_reported_down
 from gpuwb.health.rules.observations import Observation
 from gpuwb.health.rules.xids import xid_finding
 from gpuwb.model.results.records import Gpu
@@ -23,18 +23,48 @@ _ISOLATE, _CONFIG = 2, 5
 # Of the deployment tests, only these look at the card.
 _ABOUT_HARDWARE = re.compile(r"retire|remap|inforom", re.IGNORECASE)
 # A table breaks its lines anywhere, so these are sought in the letters and digits alone, of a name or a message.
-_XID = re.compile(r"(?:detectedxid|errorxid)(\d{1,3})")
-_NO_MEMORY = (56, 73), "memoryalloc|couldntallocate|cannotallocate"
-_KNOWN: dict[Fault, tuple[tuple[int, ...], str]] = {
-    Fault.REMAP_FAILED: ((80,), "rowremapfailure|rowremappingfailed"),
-    Fault.UNCORRECTABLE: ((4, 57, 83, 103, 106), "volatiledbe|cudadbe|dbepending|dbeviolation|doublebitecc|withadbe"),
-    Fault.REPAIR_PENDING: ((6, 85), "pendingrowremap|pendingpageretire|remappingsarepending|pendingretiredpage"),
-    Fault.CORRECTED_STORM: ((5,), "volatilesbe"),
-    Fault.SLOWDOWN: ((10, 40, 41), "(throttle|event)thermal|thermalviolation"),
-    Fault.NVLINKS_DOWN: ((14,), r"frnvlinkdown|snvlinklink\d+iscurrentlydown"),
-    Fault.IMEX_DOWN: ((122,), "imex"),
-    Fault.FABRIC_UNREGISTERED: ((), "training(notstarted|inprogress)"),
-    Fault.LOST: ((), "fallenoff"),
+_XID = "(?:detectedxid|errorxid)([0-9]{1,3})"
+# dcgmi joins several messages with a comma.
+_JOINT = re.compile(r",\s+(?=[A-Z0-9])")
+_NO_MEMORY = "memoryalloc|couldntallocate|cannotallocate"
+_KNOWN = {
+    Fault.REMAP_FAILED: "rowremapfailure|rowremappingfailed",
+    Fault.UNCORRECTABLE: "volatiledbe|cudadbe|dbepending|dbe(threshold)?violation|doublebitecc|withadbe",
+    Fault.BAD_PAGES: "retiredpages(dbe)?limit|ormoreretiredpages|excessof[0-9]+retiredpages",
+    Fault.SRAM_THRESHOLD: "sram.{0,60}threshold",
+    Fault.INFOROM: "corruptinforom",
+    Fault.LOST: "fallenoff",
+    Fault.FABRIC_FAILED: "trainingcompletedwithanerror",
+    Fault.FABRIC_UNREGISTERED: "training(notstarted|inprogress)",
+    Fault.REPAIR_PENDING: "pendingrowremap|pendingpageretire|remappingsarepending|pendingretiredpage",
+    Fault.CORRECTED_STORM: "volatilesbe",
+    Fault.SLOWDOWN: "(throttle|event)thermal|(thermal|throttling|clocksevent)violation|clocksarebeingthrottled",
+    Fault.NVLINKS_DOWN: "frnvlinkdown|snvlinklink[0-9]+iscurrentlydown",
+    Fault.IMEX_DOWN: "imex",
+}
+# Of those errors, for a source that gives only the number.
+_NAMES = {
+    4: "VOLATILE_DBE_DETECTED",
+    5: "VOLATILE_SBE_DETECTED",
+    6: "PENDING_PAGE_RETIREMENTS",
+    7: "RETIRED_PAGES_LIMIT",
+    8: "RETIRED_PAGES_DBE_LIMIT",
+    9: "CORRUPT_INFOROM",
+    10: "CLOCK_THROTTLE_THERMAL",
+    14: "NVLINK_DOWN",
+    40: "THERMAL_VIOLATIONS",
+    41: "THERMAL_VIOLATIONS_TS",
+    43: "THROTTLING_VIOLATION",
+    56: "MEMORY_ALLOC",
+    57: "CUDA_DBE",
+    73: "MEMORY_ALLOC_HOST",
+    80: "ROW_REMAP_FAILURE",
+    81: "UNCONTAINED_ERROR",
+    83: "DBE_PENDING_PAGE_RETIREMENTS",
+    85: "PENDING_ROW_REMAP",
+    103: "DBE_VIOLATION",
+    106: "DBE_THRESHOLD_VIOLATION",
+    122: "IMEX_UNHEALTHY",
 }
 
 
@@ -45,12 +75,13 @@ class DcgmError(NamedTuple):
     category: int | None = None
     severity: int | None = None
 
-    def is_one_of(self, numbers: tuple[int, ...], pattern: str) -> bool:
-        return self.number in numbers or re.search(pattern, self.squeezed) is not None
+    def mentions(self, pattern: str) -> re.Match[str] | None:
+        name = f"DCGM_FR_{_NAMES[self.number]} " if self.number in _NAMES else ""
+        return re.search(pattern, re.sub("[^a-z0-9]", "", (name + self.text[:2000]).lower()))
 
-    @property
-    def squeezed(self) -> str:
-        return re.sub("[^a-z0-9]", "", self.text[:2000].lower())
+    def parts(self) -> list["DcgmError"]:
+        """Or a mild message would speak for a grave one beside it."""
+        return [self] if self.number else [self._replace(text=text) for text in _JOINT.split(self.text)]
 
 
 class DiagResult(NamedTuple):
@@ -72,25 +103,26 @@ class DiagResult(NamedTuple):
 
 def known_error(source: str, error: DcgmError, model: str | None = None) -> list[HealthFinding] | None:
     """None for an error that only DCGM's own verdict can weigh. Empty for one that is no fault of this model."""
-    if xid := _XID.search(error.squeezed):
+    if xid := error.mentions(_XID):
         return [xid_finding(source, int(xid[1]))]
-    if error.is_one_of((81,), "uncontainederror"):
+    if error.mentions("uncontainederror"):
         return [xid_finding(source, 95)]
-    fault = next((fault for fault, marks in _KNOWN.items() if error.is_one_of(*marks)), None)
+    fault = next((fault for fault, pattern in _KNOWN.items() if error.mentions(pattern)), None)
     if fault is Fault.NVLINKS_DOWN:
         return link_reported_down(source, model, error.text)
     if fault is Fault.IMEX_DOWN:
-        return imex_reported_down(source, model)
+        return for_model([fault.finding(source)], model)
     return fault and [fault.finding(source, error.text)]
 
 
 def watch_findings(source: str, watch: str, error: DcgmError, model: str | None, *, fails: bool) -> list[HealthFinding]:
     if (known := known_error(source, error, model)) is not None:
         return known
+    detail = f" ({error.text[:300]})" if error.text else ""
     finding = HealthFinding(
         source=source,
         state=State.UNHEALTHY if fails else State.WARNING,
-        text=f"DCGM's {watch[:40]} watch {'fails' if fails else 'warns'}{f' ({error.text[:300]})' * bool(error.text)}",
+        text=f"DCGM's {watch[:40]} watch {'fails' if fails else 'warns'}{detail}",
         next_step="Test the GPU. `dcgmi health -c` on the node gives the detail.",
         key=f"watch-{watch[:40]}",
     )
@@ -133,10 +165,12 @@ def judge_diagnostic(results: Iterable[DiagResult], listed: Mapping[int, str | N
 
 def _diag_findings(result: DiagResult) -> list[HealthFinding]:
     # With --ignoreErrorCodes, DCGM moves an error among its notes, and says Pass.
-    suppressed = [DcgmError(note) for note in result.notes if "suppressederror" in DcgmError(note).squeezed]
-    errors = result.errors if result.is_fault or result.status == "pass" else ()
+    suppressed = [DcgmError(note) for note in result.notes if DcgmError(note).mentions("suppressederror")]
+    errors = [part for error in result.errors for part in error.parts() if result.is_fault or result.status == "pass"]
+    if result.is_fault and not errors:
+        errors = [DcgmError("")]
     findings = []
-    for error in (*(errors or [DcgmError("")] * result.is_fault), *suppressed):
+    for error in (*errors, *suppressed):
         known = known_error(DIAG, error)
         findings += [_by_its_verdict(result, error)] if known is None else known
     return findings
@@ -144,7 +178,7 @@ def _diag_findings(result: DiagResult) -> list[HealthFinding]:
 
 def _by_its_verdict(result: DiagResult, error: DcgmError) -> HealthFinding:
     failed, why = result.status == "fail", error.text[:300] or "it gives no reason"
-    if not result.is_fault and error.is_one_of(*_NO_MEMORY):
+    if not result.is_fault and error.mentions(_NO_MEMORY):
         return silence(DIAG, f"the {result.test} test says Pass, but could not run: {why}", "Run it on the idle GPU.")
     is_set_up = _is_set_up(error, result)
     outcome = "failed" if failed else "warned" if result.is_fault else "says Pass, but met an error"
@@ -163,7 +197,7 @@ def _is_set_up(error: DcgmError, result: DiagResult) -> bool:
     kind, severity = error.category, error.severity
     if not kind:
         is_deployment = result.category.casefold() == "deployment"
-        return error.is_one_of(*_NO_MEMORY) or (
+        return bool(error.mentions(_NO_MEMORY)) or (
             is_deployment and not _ABOUT_HARDWARE.search(f"{result.test} {error.text}")
         )
     # dcgm_errors.c files a failure of the vendor's hardware test under software, and a narrow link under settings.

@@ -14,6 +14,8 @@ _FABRIC_MANAGER = (
     "Check that nvidia-fabricmanager runs (in an NVL rack, the NVLink switches' manager), and read its log. "
     "Then reset the node's GPUs."
 )
+_REPLACE_ANY = "Keep work off this GPU, and ask the vendor to replace it."
+_COOLING = "Check the node's cooling and power supply."
 _BY_HALVES = "Run `gpuwb run acceptance` on the node, which tests each GPU and each link between two."
 _CHECK_CABLE = "Check that port's cable, its transceivers and the switch's port. `mlxlink -d DEVICE` gives the detail."
 
@@ -28,7 +30,12 @@ class Fault(Enum):
         *("recovery-action", _WARNING, "the driver asks for a recovery action"),
         "`nvidia-smi -q` names it, under GPU Recovery Action.",
     )
-    NO_ANSWER = "no-answer", _WARNING, "the driver cannot read the GPU", "Look for XID 79 or 119 in the kernel log."
+    NO_ANSWER = (
+        "no-answer",
+        _WARNING,
+        "the driver cannot read the GPU, or a sensor of it",
+        "Look for XID 79 or 119 in the kernel log.",
+    )
     NO_START = "no-start", _WARNING, "the driver could not start the GPU", f"If the GPU is not listed: {REBOOT}"
     UNREADABLE_XID = "unreadable", _WARNING, "an XID line is cut off or unreadable", "Save the log again."
     MISSING = "missing", _UNHEALTHY, "a GPU is missing", "Look for it with lspci, and for XID 79 in the kernel log."
@@ -44,11 +51,16 @@ class Fault(Enum):
     REMAP_FAILED = "remap-failed", _UNHEALTHY, "a bad row of memory could not be remapped", REPLACE
     SRAM_THRESHOLD = "sram", _UNHEALTHY, "SRAM errors passed their threshold", REPLACE
     UNREPAIRABLE = "unrepairable", _UNHEALTHY, "some of its memory cannot be repaired", REPLACE
-    REPAIR_PENDING = "repair-pending", _WARNING, "a repair waits for a reset", RESET_LATER
-    SLOWDOWN = (
-        *("slowdown", _WARNING, "its clocks are held down by heat or a power brake"),
-        "Check the node's cooling and power supply.",
+    BAD_PAGES = "bad-pages", _UNHEALTHY, "its retired pages have reached their limit", _REPLACE_ANY
+    INFOROM = (
+        "inforom",
+        _UNHEALTHY,
+        "its InfoROM is corrupt",
+        "Keep work off this GPU, and ask the vendor to reflash it.",
     )
+    OVERHEATED = "overheated", _UNHEALTHY, "it reached its critical temperature", _COOLING
+    REPAIR_PENDING = "repair-pending", _WARNING, "a repair waits for a reset", RESET_LATER
+    SLOWDOWN = "slowdown", _WARNING, "its clocks are held down by heat or a power brake", _COOLING
 
     AMD_UNCORRECTABLE = "ecc", _UNHEALTHY, "uncorrectable errors since the driver loaded", _RESET_AMD
     AMD_TOLERATED = (
@@ -64,10 +76,6 @@ class Fault(Enum):
     AMD_RESET_FAILED = (
         *("reset-failed", _UNHEALTHY, "the driver could not reset or start it"),
         "Drain the node and reboot it, then test it. If this comes back, have the card reseated or replaced.",
-    )
-    AMD_BAD_PAGES = (
-        *("bad-pages", _UNHEALTHY, "its retired pages have reached their threshold"),
-        "Keep work off this GPU, and ask the vendor to replace it.",
     )
 
     FABRIC_UNREGISTERED = (
@@ -134,5 +142,5 @@ class Fault(Enum):
 
 def outlasts_a_reboot(finding: HealthFinding) -> bool:
     """Worn memory and loose cables do."""
-    steps = (REPLACE, Fault.AMD_BAD_PAGES.next_step, rule_for(54).next_step)
+    steps = (REPLACE, _REPLACE_ANY, rule_for(54).next_step)
     return finding.next_step in steps

@@ -3,25 +3,20 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from datetime import datetime
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from gpuwb.errors import GpuwbError
-from gpuwb.files.text import printable
 from gpuwb.health.readers.boots import Boot, has_booted_since, is_later, time_as_written, time_in
+from gpuwb.health.readers.bursts import SOURCE, Burst, Kind, finding_from, own_words, without_repeats
 from gpuwb.health.readers.kernel_lines import ADDRESS, KEYWORDS, VENDORS, fault_in
 from gpuwb.health.readers.keywords import Keywords
 from gpuwb.health.rules.faults import Fault, outlasts_a_reboot
-from gpuwb.health.rules.findings import HealthFinding, State, silence
+from gpuwb.health.rules.findings import State, silence
 from gpuwb.health.rules.observations import Observation, pci_address, stated
-from gpuwb.health.rules.xids import severity_of, sxid_finding, xid_finding
+from gpuwb.health.rules.xids import severity_of
 from gpuwb.model.results.records import Gpu
-
-SOURCE = "kernel log"
 
 MAX_FAULTS = 100_000
 _LONGEST_LINE = 1000
@@ -44,7 +39,6 @@ _NAMED = re.compile(rf"GPU\s(?:at\s(?:PCI:)?)?{ADDRESS}(?::\s(?P<uuid>GPU-[0-9a-
 # A row of `kubectl describe node`, whose message may still quote the XID.
 _CLEARED_CONDITION = re.compile(r"^\s*\w+\s+False\s+\w{3}, ")
 _SERIAL = re.compile(r"GPU Board Serial Number: (\S+)")
-_PROCESS = re.compile(r"(?:pid=[^,]*, )?(?:name=[^,]*, )?")
 # Any word but a number, which is a time.
 _HOST = re.compile(r"(?![0-9]+(\.[0-9]+)?$)[A-Za-z0-9][\w.-]*")
 _KERNEL_LINE = re.compile(
@@ -53,37 +47,6 @@ _KERNEL_LINE = re.compile(
     r"| kernel: |Start of NVIDIA bug report",
     re.MULTILINE,
 )
-
-
-class _Kind(NamedTuple):
-    host: str | None
-    # As the log spells it.
-    address: str | None
-    # "Xid", "SXid", "cause" for an XID that another names as its cause, or a fault that has no code.
-    name: str | Fault
-    code: int = 0
-    severity: State | None = None
-    # None for a fault of the node.
-    vendor: str | None = "nvidia"
-
-    @property
-    def device(self) -> tuple[str | None, str | None]:
-        return self.host, pci_address(self.address or "")
-
-
-@dataclass
-class _Burst:
-    """One fault writes many lines. The latest is kept, and the rest are counted."""
-
-    count: int = 0
-    prefix: str = ""
-    text: str = ""
-    time: datetime | None = None
-    place: int = 0
-    # Whether some line is of the present boot, or has no time of day and so may be.
-    may_be_current: bool = False
-    # Whether a bug report lists the latest line under an earlier boot.
-    is_old: bool = False
 
 
 def is_kernel_log(text: str) -> bool:
@@ -100,7 +63,7 @@ class KernelLog:
         self.host: str | None = None
         self.boots: dict[str | None, list[Boot]] = defaultdict(list)
         self._devices: dict[tuple[str | None, str | None], Observation] = {}
-        self._bursts: dict[_Kind, _Burst] = defaultdict(_Burst)
+        self._bursts: dict[Kind, Burst] = defaultdict(Burst)
         self._last_named: dict[str | None, Observation] = {}
         self._read = self._place = 0
         self._heading = _RULE
@@ -131,8 +94,8 @@ class KernelLog:
         of_nodes: dict[str | None, Observation] = {}
         cured = {kind: burst for kind, burst in self._bursts.items() if self._is_cured(kind, burst, other_boots or {})}
         current = {kind: burst for kind, burst in self._bursts.items() if kind not in cured}
-        for kind, burst in (*_without_repeats(current, self._devices), *cured.items()):
-            finding = _finding(kind, burst)
+        for kind, burst in (*without_repeats(current, self._devices), *cured.items()):
+            finding = finding_from(kind, burst)
             if cured.get(kind) is burst:
                 text, step = f"before the last reboot: {finding.text}", "Test the node, if that was not done since."
                 finding = replace(finding, state=State.UNKNOWN, text=text, next_step=step)
@@ -148,8 +111,8 @@ class KernelLog:
             card.findings = card.findings or [quiet]
         return [*self._devices.values(), *of_nodes.values()]
 
-    def _is_cured(self, kind: _Kind, burst: _Burst, other_boots: Mapping[str, Iterable[Boot]]) -> bool:
-        if burst.may_be_current or burst.time is None or outlasts_a_reboot(_finding(kind, burst)):
+    def _is_cured(self, kind: Kind, burst: Burst, other_boots: Mapping[str, Iterable[Boot]]) -> bool:
+        if burst.may_be_current or burst.time is None or outlasts_a_reboot(finding_from(kind, burst)):
             return False
         boots = [*self.boots.get(kind.host, ()), *other_boots.get(kind.host or "", ())]
         # Some systems write their first lines before they have their name.
@@ -166,13 +129,13 @@ class KernelLog:
         if " False " in prefix and _CLEARED_CONDITION.search(prefix):
             return
         if code is None:
-            self._count(_Kind(_host(prefix), address, Fault.UNREADABLE_XID), prefix, line[0])
+            self._count(Kind(_host(prefix), address, Fault.UNREADABLE_XID), prefix, line[0])
             return
         host, text = _host(prefix), _message(text)
-        severity = severity_of(_own_words(text)) if "atal" in text else None
-        self._count(_Kind(host, address, "SXid" if prefix.endswith("S") else "Xid", int(code), severity), prefix, text)
+        severity = severity_of(own_words(text)) if "atal" in text else None
+        self._count(Kind(host, address, "SXid" if prefix.endswith("S") else "Xid", int(code), severity), prefix, text)
         if "caused by" in text and (cause := _CAUSE.search(text)):
-            self._count(_Kind(host, address, "cause", int(cause[1])), prefix, f"XID {code} names it as its cause")
+            self._count(Kind(host, address, "cause", int(cause[1])), prefix, f"XID {code} names it as its cause")
 
     def _read_message(self, prefix: str, message: str) -> None:
         host = _host(prefix)
@@ -185,15 +148,15 @@ class KernelLog:
         if card and (serial := _SERIAL.match(message)):
             card.absorb(Observation(Gpu(serial=stated(serial[1]))))
         elif "fallen off the bus" in message:
-            self._count(_Kind(host, card.gpu.pci if card else None, "Xid", 79), prefix, message)
+            self._count(Kind(host, card.gpu.pci if card else None, "Xid", 79), prefix, message)
         elif named and "RmInitAdapter failed" in message:
-            self._count(_Kind(host, named["pci"], Fault.NO_START), prefix, message)
+            self._count(Kind(host, named["pci"], Fault.NO_START), prefix, message)
         elif "NV_ERR_RESET_REQUIRED" in message:
             self._count(
-                _Kind(host, named and named["pci"], Fault.NEEDS_RESET, vendor=named and "nvidia"), prefix, message
+                Kind(host, named and named["pci"], Fault.NEEDS_RESET, vendor=named and "nvidia"), prefix, message
             )
         elif _XID_STUMP.fullmatch(message):
-            self._count(_Kind(host, None, Fault.UNREADABLE_XID), prefix, message)
+            self._count(Kind(host, None, Fault.UNREADABLE_XID), prefix, message)
 
     def _read_other(self, word: str, block: str, start: int, end: int) -> None:
         prefix = _prefix(block, start)
@@ -211,7 +174,7 @@ class KernelLog:
             self.host = self.host or next(iter(block[start + len(word) : end].split()), None)
         elif found := fault_in(line := prefix + block[start:end]):
             before = line[: found.start]
-            kind = _Kind(_host(before), found.address, found.fault, vendor=VENDORS.get(found.driver))
+            kind = Kind(_host(before), found.address, found.fault, vendor=VENDORS.get(found.driver))
             self._count(kind, before, line[found.start :].strip())
 
     def _note_boot(self, lines: list[str]) -> None:
@@ -228,7 +191,7 @@ class KernelLog:
             self._devices[host, pci] = Observation(Gpu(pci=pci, vendor=vendor), host)
         return self._devices[host, pci]
 
-    def _count(self, kind: _Kind, prefix: str, text: str) -> None:
+    def _count(self, kind: Kind, prefix: str, text: str) -> None:
         burst = self._bursts[kind]
         self.has_lines, burst.count = True, burst.count + 1
         time = None if burst.may_be_current else time_in(prefix)
@@ -236,35 +199,6 @@ class KernelLog:
         if not (time and burst.time and time != burst.time and is_later(burst.time, time)):
             burst.prefix, burst.text, burst.time, burst.place = prefix, text, time, self._place
             burst.is_old = self._heading == _OLD_BOOT
-
-
-def _without_repeats(
-    bursts: Mapping[_Kind, _Burst], devices: Iterable[tuple[str | None, str | None]]
-) -> Iterator[tuple[_Kind, _Burst]]:
-    """One fault writes lines of several kinds. The kind that names the GPU speaks for the others."""
-    gpus: dict[tuple[str | None, str | None], str | None] = dict.fromkeys(devices, "nvidia")
-    gpus |= {kind.device: kind.vendor for kind in bursts if kind.vendor}
-    xids = {(kind.device, kind.code) for kind in bursts if kind.name == "Xid"}
-    fatal_hosts = {kind.host for kind in bursts if kind.name in (Fault.PCIE_FATAL, Fault.PCIE_FATAL_ELSEWHERE)}
-    explained = {(kind.host, _explains(kind, burst)) for kind, burst in bursts.items() if kind.vendor}
-    for kind, burst in bursts.items():
-        if kind.name is Fault.PCIE_UNRECOVERED and kind.host in fatal_hosts:
-            yield kind._replace(name=Fault.PCIE_FATAL), burst
-        elif kind.name is Fault.PCIE_FATAL_ELSEWHERE and kind.device in gpus:
-            yield kind._replace(name=Fault.PCIE_FATAL, vendor=gpus[kind.device]), burst
-        elif kind.name == "cause" and (kind.device, kind.code) in xids:
-            continue
-        elif kind.vendor or (kind.host, kind.name) not in explained:
-            yield kind, burst
-
-
-def _explains(kind: _Kind, burst: _Burst) -> Fault | None:
-    """The fault of the node that this fault of a GPU accounts for."""
-    if kind.name == "Xid":
-        return Fault.NEEDS_RESET if _finding(kind, burst).state is State.UNHEALTHY else None
-    if kind.name in (Fault.PCIE_FATAL, Fault.PCIE_UNRECOVERED):
-        return Fault.PCIE_FATAL_ELSEWHERE
-    return Fault.AMD_WAS_RESET if kind.name in (Fault.AMD_WAS_RESET, Fault.AMD_RESET_FAILED) else None
 
 
 def _prefix(block: str, end: int) -> str:
@@ -293,20 +227,3 @@ def _as_host(word: str) -> str | None:
 def _has_words(prefix: str) -> bool:
     """Besides its time."""
     return bool(prefix.partition(time_as_written(prefix) or prefix or " ")[2].strip())
-
-
-def _own_words(text: str) -> str:
-    """Without the process's name, which a tenant chooses."""
-    return _PROCESS.sub("", text, count=1)
-
-
-def _finding(kind: _Kind, burst: _Burst) -> HealthFinding:
-    """Only a stamp with a zone is a time. Any other is quoted."""
-    time, when = burst.time if burst.time and burst.time.tzinfo else None, time_as_written(burst.prefix)
-    note = f"{f', {burst.count} times, last' if burst.count > 1 else ''}{when and f' at {when}'}"
-    note += f": {printable(burst.text)[:200]}"
-    if isinstance(kind.name, Fault):
-        finding = kind.name.finding(SOURCE, time=time)
-        return replace(finding, text=finding.text + note)
-    make = sxid_finding if kind.name == "SXid" else xid_finding
-    return make(SOURCE, kind.code, _own_words(burst.text), note, time)

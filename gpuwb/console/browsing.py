@@ -94,7 +94,7 @@ def _health_blocks(found: Sequence[Row], scope: Html) -> list[Block]:
     tally = ", ".join(f"{number:,} {state}" for state, number in Counter(row["state"] for row in gpus).items())
     sentence = f"Of {count(len(gpus), 'GPU')}: {tally}." if gpus else "No GPU is named."
     if others := sum(State(row["state"]).is_fault for row in rows if row["gpu"] is None and not row["uuid"]):
-        sentence += f" On {count(others, 'node')}, a fault is of no one GPU."
+        sentence += f" {count(others, 'node')} with a fault that names no GPU."
     table = Table("health", rows, (), _HEALTH, when_empty="", stacks=True)
     return [Html(parts.paragraph(sentence, "question")), scope, table]
 

@@ -104,3 +104,16 @@ def test_the_worst_state(tmp_path, name):
     states = set(gpuwb.read_health(tmp_path / "saved")["state"])
     assert states
     assert next((state for state in ("unhealthy", "warning") if state in states), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("hosts", "line"),
+    [
+        (["10.1.2.3", "10.1.2.4"], XID_119),
+        (["10.1.2.3", "10.1.2.4"], "NVRM: [NV_ERR_RESET_REQUIRED]"),
+        (["gpu.east", "gpu.west"], "NVRM: [NV_ERR_RESET_REQUIRED]"),
+    ],
+)
+def test_hosts_whose_names_begin_alike_keep_their_own_faults(tmp_path, hosts, line):
+    (tmp_path / "saved").write_text("".join(kernel(line, host=host) for host in hosts))
+    assert list(gpuwb.read_health(tmp_path / "saved")["node"]) == hosts

@@ -78,11 +78,11 @@ def merge(observations: Iterable[Observation]) -> list[Observation]:
     """One for each card, in host order, and one for what is about a node. What could be about several stays apart."""
     cards: list[Observation] = []
     register = _Register()
-    of_nodes: dict[str, Observation] = {}
+    of_nodes: dict[str | None, Observation] = {}
     # The best-named go first, so that the others have something to join.
     for observation in sorted(observations, key=lambda item: (item.gpu.uuid is None, item.gpu.pci is None)):
         if observation.gpu == Gpu():
-            of_nodes.setdefault(_host(observation), Observation(Gpu())).absorb(observation)
+            of_nodes.setdefault(observation.node, Observation(Gpu())).absorb(observation)
             continue
         matches = register.matches(observation)
         for card in matches:
@@ -151,7 +151,9 @@ def _may_be(card: Observation, other: Observation) -> bool:
 
 
 def _host(observation: Observation) -> str:
-    return (observation.node or "").partition(".")[0].lower()
+    """Without its domain, which a log leaves out. An IP address has none."""
+    name = (observation.node or "").lower()
+    return name if name.replace(".", "").isdecimal() else name.partition(".")[0]
 
 
 def _urgency(finding: HealthFinding) -> tuple[int, bool]:

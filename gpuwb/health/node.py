@@ -9,6 +9,7 @@ from gpuwb.cluster.client.objects import Pod
 from gpuwb.cluster.nodes.inventory import GpuNode
 from gpuwb.cluster.nodes.node_labels import status_of
 from gpuwb.cluster.nodes.tenants import gpu_count
+from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, NodeHealth, State, silence
 from gpuwb.health.rules.observations import Observation, filled, in_host_order
 from gpuwb.health.sources import cluster_state
@@ -114,7 +115,7 @@ class _Cards:
         text = f"the device plugin has withdrawn {withdrawn} of {sum(node.capacity.values())} devices"
         suspects = [card for card in self.known if card.state is State.WARNING and _is_suspect(card)]
         if len(suspects) == unexplained:
-            text, step = f"{text}, and the evidence points to this one", "Test it, then restart the device plugin."
+            text, step = f"{text}, and the evidence points to this one", Fault.WITHDRAWN.next_step
         else:
             suspects = [self.unplaced]
             text, step = (

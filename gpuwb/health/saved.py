@@ -14,9 +14,9 @@ from gpuwb.cluster.results.saved import nodes_in
 from gpuwb.errors import GpuwbError, UsageError
 from gpuwb.files.reading import NotTextError, Source, Stream, read_blocks, unwrap
 from gpuwb.health.node import saved_node_observations
-from gpuwb.health.readers.boots import Boot
-from gpuwb.health.readers.kernel_log import KernelLog, is_kernel_log
+from gpuwb.health.readers.kernel_log import KernelLog, boots_by_host, is_kernel_log
 from gpuwb.health.readers.keywords import Keywords
+from gpuwb.health.readers.layouts import LONGEST_LINE
 from gpuwb.health.readers.registry import FILE_READERS, FileReader
 from gpuwb.health.rules.findings import GpuHealth
 from gpuwb.health.rules.links import for_model
@@ -50,8 +50,8 @@ def _read_nodes(text: str, place: str) -> list[Observation]:
 
 _READERS = (*FILE_READERS, FileReader("saved nodes", ("roles:", "role:"), described.MARK, _read_nodes))
 _KEYWORDS = Keywords(keyword for reader in _READERS for keyword in reader.keywords)
-# In characters: how far from its keyword a mark may begin or end, and the longest line that is one.
-_NEAR, _LONGEST_LINE = 150, 4000
+# In characters: how far from its keyword a mark may begin or end.
+_NEAR = 150
 _KINDS = ", ".join(dict.fromkeys(reader.description for reader in _READERS))
 _KINDS += ", a kernel log (`dmesg`) or nvidia-bug-report.log"
 
@@ -71,10 +71,7 @@ def read_saved(paths: Sequence[Source]) -> list[GpuHealth]:
     if not paths:
         raise UsageError(f"name at least one file: {_KINDS}")
     files = [file for path in dict.fromkeys(paths) for file in _read_path(path)]
-    # A rotated log has the fault in one file, and the reboot in the next.
-    boots: dict[str, list[Boot]] = defaultdict(list)
-    for host, own in (item for file in files for item in file.log.boots.items()):
-        boots[host or ""] += [boot._replace(place=0) for boot in own if host not in (None, "localhost")]
+    boots = boots_by_host(file.log for file in files)
     observations = []
     for file in files:
         found = [*file.reported, *file.log.observations(boots)]
@@ -191,7 +188,7 @@ class _Reports:
         searched: dict[str, int] = defaultdict(int)
         for keyword, place in _KEYWORDS.places_in(lowered):
             if place >= searched[keyword]:
-                first = max(0, place - _LONGEST_LINE)
+                first = max(0, place - LONGEST_LINE)
                 start = lowered.rfind("\n", first, max(first, place - _NEAR)) + 1 or first
                 end = searched[keyword] = lowered.find("\n", place + _NEAR) + 1 or len(lowered)
                 nearby[keyword].append(lowered[start:end])

@@ -55,17 +55,20 @@ class Measuring:
                     seen.add(row["measurement"])
                     rows += [row] if _has(row["model"], model) and (not wanted or row["measurement"] in wanted) else []
         _warn_if_unknown(
-            "node", node_names(nodes), {card.node for card in history.latest_verdicts()} if nodes else set()
+            "no result is of the node",
+            node_names(nodes),
+            {card.node for card in history.latest_verdicts()} if nodes else set(),
         )
-        _warn_if_unknown("recipe", [recipe] if recipe and not seen else [], {row["recipe"] for row in results})
-        for name in (name for name in wanted if seen and name not in seen):
-            _log.warning("no run measured %r.%s", name, suggestion(name, seen))
+        _warn_if_unknown(
+            "no result is of the recipe", [recipe] if recipe and not seen else [], {row["recipe"] for row in results}
+        )
+        _warn_if_unknown("no run measured", wanted, seen)
         return frame(rows, FLEET_MEASUREMENT_COLUMNS)
 
 
-def _warn_if_unknown(kind: str, names: Sequence[str], known: set[str]) -> None:
+def _warn_if_unknown(lack: str, names: Sequence[str], known: set[str]) -> None:
     for name in (name for name in names if known and name not in known):
-        _log.warning("no result is of the %s %r.%s", kind, name, suggestion(name, known))
+        _log.warning("%s %r.%s", lack, name, suggestion(name, known))
 
 
 def _rows(record: Record) -> Iterator[Row]:

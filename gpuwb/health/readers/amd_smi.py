@@ -3,11 +3,19 @@
 import re
 
 from gpuwb.files.reading import objects_in
-from gpuwb.health.readers.layouts import Fields, csv_rows, flattened, indented_fields, json_documents, values_of
+from gpuwb.health.readers.layouts import (
+    Fields,
+    csv_rows,
+    first_stated,
+    flattened,
+    indented_fields,
+    json_documents,
+    values_of,
+)
 from gpuwb.health.rules.counters import counter_findings
 from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import silence
-from gpuwb.health.rules.observations import Observation, pci_address, stated
+from gpuwb.health.rules.observations import Observation, pci_address
 from gpuwb.model.results.records import Counters, Gpu
 
 _SOURCE = "amd-smi"
@@ -37,9 +45,6 @@ def read_amd_csv(text: str) -> list[Observation]:
 
 
 def _observation(fields: Fields) -> Observation:
-    def first(pattern: str) -> str | None:
-        return next(filter(None, map(stated, values_of(fields, pattern))), None)
-
     def count(pattern: str) -> int | None:
         return max(
             (int(value) for value in values_of(fields, pattern) if re.fullmatch("[0-9]{1,18}", value)), default=None
@@ -49,9 +54,9 @@ def _observation(fields: Fields) -> Observation:
     gpu = Gpu(
         index=index if index is not None and index < 10_000 else None,
         vendor="amd",
-        model=first("asic_market_name"),
-        pci=pci_address(first("(bus_)?bdf") or ""),
-        serial=first("board_product_serial"),
+        model=first_stated(fields, "asic_market_name"),
+        pci=pci_address(first_stated(fields, "(bus_)?bdf") or ""),
+        serial=first_stated(fields, "board_product_serial"),
     )
     errors, corrected, deferred = (count(_COUNT.format(kind)) for kind in ("uncorrectable", "correctable", "deferred"))
     findings = counter_findings(_SOURCE, Counters(uncorrectable_errors=errors, corrected_errors=corrected), "amd")

@@ -9,27 +9,11 @@ from gpuwb.health.rules.faults import Fault
 ADDRESS = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.[0-9])?)"
 # Every line that counts has one of these, and few others do.
 KEYWORDS = (
-    *(
-        "hardware error",
-        "GPU reset",
-        "GPU Recovery",
-        "ASIC reset",
-        "GPU init",
-        "from bus",
-        " timeout, signaled",
-        "reaches threshold",
-        "exceed threshold",
-    ),
-    *(
-        "unrecoverable",
-        "(Fatal)",
-        "can't recover",
-        "PCI error",
-        "TX timeout",
-        "Port module event[",
-        "health compromised",
-    ),
-    *("Fatal error", "(mlx5_core)", "leak of a command", "Health issue", "ERR_FATAL", "CTF"),
+    *("hardware error", "GPU reset", "GPU Recovery", "ASIC reset", "GPU init", "from bus", " timeout, signaled"),
+    *("reaches threshold", "exceed threshold", "unrecoverable", "CTF"),
+    *("(Fatal)", "ERR_FATAL", "can't recover", "PCI error"),
+    *("TX timeout", "Port module event[", "health compromised", "Health issue", "Fatal error", "(mlx5_core)"),
+    "leak of a command",
 )
 VENDORS = {"nvidia": "nvidia", "amdgpu": "amd"}
 

@@ -91,7 +91,7 @@ class KernelLog:
 
         `other_boots` are those in other files, by host.
         """
-        of_nodes: dict[str | None, Observation] = {}
+        of_nodes = []
         cured = {kind: burst for kind, burst in self._bursts.items() if self._is_cured(kind, burst, other_boots or {})}
         current = {kind: burst for kind, burst in self._bursts.items() if kind not in cured}
         for kind, burst in (*without_repeats(current, self._devices), *cured.items()):
@@ -100,7 +100,7 @@ class KernelLog:
                 text, step = f"before the last reboot: {finding.text}", "Test the node, if that was not done since."
                 finding = replace(finding, state=State.UNKNOWN, text=text, next_step=step)
             if kind.vendor is None:
-                of_nodes.setdefault(kind.host, Observation(Gpu(), kind.host)).findings.append(finding)
+                of_nodes.append(Observation(Gpu(), kind.host, [finding]))
             else:
                 model = "NVSwitch" if kind.name == "SXid" else None
                 self._device(kind.host, kind.address, kind.vendor).absorb(
@@ -109,7 +109,7 @@ class KernelLog:
         quiet = silence(SOURCE, "it shows no fault, which does not prove that there is none")
         for card in self._devices.values():
             card.findings = card.findings or [quiet]
-        return [*self._devices.values(), *of_nodes.values()]
+        return [*self._devices.values(), *of_nodes]
 
     def _is_cured(self, kind: Kind, burst: Burst, other_boots: Mapping[str, Iterable[Boot]]) -> bool:
         if burst.may_be_current or burst.time is None or outlasts_a_reboot(finding_from(kind, burst)):
@@ -164,7 +164,7 @@ class KernelLog:
             self._heading = word
         if word == _FIRST_LINE:
             # Another program's line may quote these words.
-            self._note_boot([prefix] if prefix.rstrip().endswith(("kernel:", "]")) or not _has_words(prefix) else [])
+            self._note_boot([prefix] if prefix.rstrip().endswith(("kernel:", "]")) or not _after_time(prefix) else [])
         elif word in _JOURNAL_MARKS or word == _THIS_BOOT:
             # With `journalctl -r`, the first line of a boot is the one above its mark.
             above = [_prefix(block, max(0, start - len(prefix) - 1))] if word != _THIS_BOOT else []
@@ -201,6 +201,16 @@ class KernelLog:
             burst.is_old = self._heading == _OLD_BOOT
 
 
+def boots_by_host(logs: Iterable[KernelLog]) -> dict[str, list[Boot]]:
+    """A rotated log has the fault in one file, and the reboot in the next. Only a name ties the two to one machine."""
+    boots: dict[str, list[Boot]] = defaultdict(list)
+    for log in logs:
+        for host, own in log.boots.items():
+            if host and host != _UNNAMED:
+                boots[host] += [boot._replace(place=0) for boot in own]
+    return boots
+
+
 def _prefix(block: str, end: int) -> str:
     nearest = max(0, end - _LONGEST_LINE)
     return block[block.rfind("\n", nearest, end) + 1 or nearest : end]
@@ -215,7 +225,7 @@ def _host(prefix: str) -> str | None:
     if found and before[-1:].isspace() and (words := before.split()):
         return _as_host(words[-1])
     # Another program's line, which may quote the kernel's.
-    words = prefix.partition(time_as_written(prefix) or "\n")[2].split() if "]: " in prefix else []
+    words = _after_time(prefix) if "]: " in prefix else []
     return _as_host(words[0]) if words[1:] and words[1].endswith(":") else None
 
 
@@ -224,6 +234,7 @@ def _as_host(word: str) -> str | None:
     return word if _HOST.fullmatch(word) else None
 
 
-def _has_words(prefix: str) -> bool:
-    """Besides its time."""
-    return bool(prefix.partition(time_as_written(prefix) or prefix or " ")[2].strip())
+def _after_time(prefix: str) -> list[str]:
+    """The words that follow its time. Empty if it has no time."""
+    time = time_as_written(prefix)
+    return prefix.partition(time)[2].split() if time else []

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from gpuwb.errors import GpuwbError
 from gpuwb.files.reading import parse_documents
 from gpuwb.files.scalars import MAX_DEPTH
+from gpuwb.health.rules.observations import stated
 
 # Each value under its whole path, such as ecc_errors_volatile_dram_uncorrectable. A name may come twice.
 Fields = list[tuple[str, str]]
 
-_LONGEST_LINE = 4000
+LONGEST_LINE = 4000
 # Prompts, logs and a tool's own lines may lie around a document, and several of those begin with a bracket.
 _OPENING = re.compile(r"(?:^[ \t]*+|(?<=\}))(?:\[\s*+)?\{", re.MULTILINE)
 _NOT_A_WORD = re.compile(r"[^a-z0-9]+")
@@ -38,12 +39,16 @@ def values_of(fields: Fields, pattern: str) -> list[str]:
     return [value for name, value in fields if is_wanted(name)]
 
 
+def first_stated(fields: Fields, pattern: str) -> str | None:
+    return next(filter(None, map(stated, values_of(fields, pattern))), None)
+
+
 def lines_from(text: str, start: int) -> Iterator[str]:
     """Without copying the rest of the text, which may hold a thousand more reports."""
     while start < len(text):
         end = text.find("\n", start)
         end = len(text) if end < 0 else end
-        yield text[start : min(end, start + _LONGEST_LINE)]
+        yield text[start : min(end, start + LONGEST_LINE)]
         start = end + 1
 
 

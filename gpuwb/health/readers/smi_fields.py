@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Iterator
 
-from gpuwb.health.readers.layouts import Fields, values_of
+from gpuwb.health.readers.layouts import Fields, first_stated, values_of
 from gpuwb.health.rules.counters import any_was_read, counter_findings, slowdown_findings
 from gpuwb.health.rules.faults import Fault
 from gpuwb.health.rules.findings import HealthFinding, silence
-from gpuwb.health.rules.observations import Observation, pci_address, stated
+from gpuwb.health.rules.observations import Observation, pci_address
 from gpuwb.health.rules.xids import xid_finding
 from gpuwb.model.results.records import Counters, Gpu
 
@@ -40,6 +40,7 @@ _FLAGS = {
     "ecc_errors_unrepairable_memory": Fault.UNREPAIRABLE,
     "ecc_errors_(channel|tpc)_repair_pending": Fault.REPAIR_PENDING,
 }
+_TELLING = re.compile("|".join((_UNCORRECTABLE, _REMAP_FAILED, _REPAIR_PENDING, *_FLAGS)))
 # A name, the value that is a fault, and which. The numbers are NVML's, as the exporter gives them.
 _FABRIC = (
     ("fabric_state", "not started|in progress|1|2", Fault.FABRIC_UNREGISTERED),
@@ -66,9 +67,8 @@ def smi_observation(fields: Fields, index: int | None = None, source: str = SOUR
         observation.doubt(
             silence(source, "it gives no error counter for this GPU", "Save `nvidia-smi -q`, indented as it is.")
         )
-    telling = re.compile("|".join((_UNCORRECTABLE, _REMAP_FAILED, _REPAIR_PENDING, *_FLAGS)))
     for name, value in fields:
-        if (telling.fullmatch(name) and not _ANSWERED.fullmatch(value)) or (name == _RECOVERY and not value):
+        if (_TELLING.fullmatch(name) and not _ANSWERED.fullmatch(value)) or (name == _RECOVERY and not value):
             observation.doubt(silence(source, f"its {name} reads {value!r}", "Run nvidia-smi again."))
     return observation
 
@@ -82,20 +82,17 @@ def smi_report(cards: list[Fields], attached: str) -> list[Observation]:
 
 
 def _identity(fields: Fields, index: int | None) -> Gpu:
-    def first(pattern: str) -> str | None:
-        return next(filter(None, map(stated, values_of(fields, pattern))), None)
-
     listed = next((value for value in values_of(fields, "index") if re.fullmatch("[0-9]{1,4}", value)), None)
-    uuid = first("(gpu_)?uuid")
+    uuid = first_stated(fields, "(gpu_)?uuid")
     return Gpu(
         # nvidia_gpu_exporter takes the prefix off.
         uuid=f"GPU-{uuid}" if uuid and re.match("[0-9a-f]{8}-", uuid) else uuid,
         index=int(listed) if listed else index,
         vendor="nvidia",
-        model=first("product_name|(gpu_)?name"),
-        pci=pci_address(first("pci_(pci_)?bus_id|gpu_bus_id") or ""),
-        serial=first("(gpu_)?serial(_number)?"),
-        driver=first("driver_version"),
+        model=first_stated(fields, "product_name|(gpu_)?name"),
+        pci=pci_address(first_stated(fields, "pci_(pci_)?bus_id|gpu_bus_id") or ""),
+        serial=first_stated(fields, "(gpu_)?serial(_number)?"),
+        driver=first_stated(fields, "driver_version"),
     )
 
 
@@ -126,11 +123,10 @@ def _other_findings(source: str, fields: Fields) -> Iterator[HealthFinding]:
     if "invalid" in values_of(fields, "inforom_checksum_validation"):
         yield Fault.INFOROM.finding(source)
     found: dict[Fault, list[str]] = {}
+    fabric = [(name, value) for name, value in fields if name.startswith("fabric")]
     for pattern, is_bad, fault in _FABRIC:
-        for name, value in (
-            field for field in fields if field[0].startswith("fabric") and re.fullmatch(pattern, field[0])
-        ):
-            if re.fullmatch(is_bad, value):
+        for name, value in fabric:
+            if re.fullmatch(pattern, name) and re.fullmatch(is_bad, value):
                 found.setdefault(fault, []).append(f"{name.replace('_', ' ')} is {value}")
     # Until registration has ended, its status is no result.
     if Fault.FABRIC_UNREGISTERED in found:

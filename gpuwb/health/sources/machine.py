@@ -116,7 +116,10 @@ def _kernel_log() -> KernelLog:
     finally:
         os.close(descriptor)
     booted = round(time.time() - time.monotonic())
+    lines = (
+        f"{datetime.fromtimestamp(booted + int(microseconds) // 10**6, UTC).isoformat()} {message}"
+        for microseconds, message in _KMSG_RECORD.findall(b"".join(chunks).decode(errors="replace"))
+    )
     log = KernelLog()
-    for microseconds, message in _KMSG_RECORD.findall(b"".join(chunks).decode(errors="replace")):
-        log.read(f"{datetime.fromtimestamp(booted + int(microseconds) // 10**6, UTC).isoformat()} {message}")
+    log.read("\n".join(lines))
     return log

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuwb.health.rules.findings import State
 from gpuwb.health.status.facts import GpuFacts, NodeFacts
 from gpuwb.model.judging.measurements import RESET_OR_REBOOT
+from gpuwb.model.nodes.failures import OpenFinding
 from gpuwb.model.results.records import Gpu, GpuResult, Record
 
 # An exporter gives no time, so a pass is taken to be of the present incident only for so long.
@@ -28,13 +29,11 @@ def next_step(gpu: GpuFacts, node: NodeFacts) -> str:
             f"{_quarantine(node)}This GPU keeps turning unhealthy: {_replace(gpu.health.gpu)} {_then_retest(gpu, node)}"
         )
     if gpu.has_repeated_errors:
-        error = gpu.errors[-1]
-        return f"{error.next_step} A pass clears the warning: {_run(error.recipe, Gpu(), node)}.".lstrip()
+        return _until_a_pass(gpu.errors[-1], node)
     if node.quarantine:
         return f"The node is quarantined. When it is repaired, run {_retest(gpu, node)}."
     if gpu.warnings and gpu.health.state is not State.WARNING:
-        warning = gpu.warnings[-1]
-        return f"{warning.next_step} A pass clears the warning: {_run(warning.recipe, Gpu(), node)}.".lstrip()
+        return _until_a_pass(gpu.warnings[-1], node)
     return gpu.health.next_step
 
 
@@ -84,6 +83,10 @@ def _after_failure(gpu: GpuFacts, node: NodeFacts) -> str:
 def _after_another_failure(gpu: Gpu, repair: str) -> str:
     again = f"This GPU has failed more than once. If it was reset or repaired in between, {_replace(gpu)}"
     return f"{again} Otherwise: {repair or RESET_OR_REBOOT}"
+
+
+def _until_a_pass(finding: OpenFinding, node: NodeFacts) -> str:
+    return f"{finding.next_step} A pass clears the warning: {_run(finding.recipe, Gpu(), node)}.".lstrip()
 
 
 def _while_unhealthy(gpu: GpuFacts, node: NodeFacts) -> str:

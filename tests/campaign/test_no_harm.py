@@ -71,6 +71,15 @@ def test_a_busy_node_is_skipped_when_the_wait_is_over(wb, node, tenant):
     assert verdicts(wb.test("mem", nodes=name, wait=1).wait()) == ["skipped"]
 
 
+def test_busy_nodes_do_not_hold_up_an_idle_one_that_comes_after_them(wb, node, tenant):
+    busy, idle = [node(gpus=1, name=f"queue-{number:02}") for number in range(20)], node(gpus=1, name="queue-last")
+    for pod in [tenant(name) for name in busy]:
+        pod.running()
+    campaign = wb.test("mem", nodes=[*busy, idle], wait=600, max_nodes=1)
+    wait_for(lambda: list(campaign.progress().set_index("node").loc[[idle], "verdict"]) == ["pass"])
+    campaign.cancel()
+
+
 def test_a_tenant_preempts_the_test_and_runs(wb, node, tenant, view):
     name = node(gpus=1, faults={0: "hang"})
     campaign = wb.test("mem", nodes=name)

@@ -10,6 +10,7 @@ import gpuwb
 from gpuwb.cluster.client import informer
 from gpuwb.cluster.client.api import Api
 from gpuwb.health.fleet import FleetReader
+from gpuwb.workbench.handles.campaigns import execution_of
 from tests.clusters import reasons, verdicts
 from tests.waiting import wait_for
 
@@ -177,3 +178,21 @@ def test_a_gpu_that_a_tenant_got_just_before_its_withdrawal_is_left_alone(wb, sa
     monkeypatch.setattr(FleetReader, "read", slow_read)
     watched = wb.watch(selector=f"kubernetes.io/hostname={name}", recipe="mem")
     assert (verdicts(watched), list(watched.table("waiting")["node"])) == ([], [name])
+
+
+def test_a_cancel_does_not_wait_for_every_node_to_be_started(wb, node, monkeypatch):
+    names, send, started, is_back = [node(gpus=1) for _ in range(20)], Api.send, [], threading.Event()
+
+    def slow(api, verb, path, **more):
+        if verb == "POST" and path.endswith("/leases"):
+            started.append(path)
+            is_back.wait(60)
+        return send(api, verb, path, **more)
+
+    monkeypatch.setattr(Api, "send", slow)
+    campaign = wb.test("mem", nodes=names, max_nodes=20)
+    wait_for(lambda: started)
+    execution_of(campaign).cancel()
+    is_back.set()
+    assert "interrupted" in verdicts(campaign.wait())
+    assert len(started) < len(names)

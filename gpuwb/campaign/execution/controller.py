@@ -55,6 +55,8 @@ _TICK_S = 0.5
 _SETTLE_S = 0.5
 # A runner exits straight after it has reported. A pod that lingers has a sidecar, or a worker that cannot be killed.
 _LINGER_S = 10
+# Every change is followed at once. Only what the clock alone can bring about, such as a timeout, waits for a revisit.
+_REVISITS_PER_S = 200
 
 CANCELLATION = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
 _DEADLINE = TerminationReason(Verdict.INTERRUPTED, "the campaign reached its deadline")
@@ -77,6 +79,10 @@ class NodeState:
     busy_since: float | None = None
     over_since: float | None = None
     not_before: float = 0.0
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.stop or self.over_since) or self.payload is None
 
 
 class CampaignController(Execution):
@@ -145,15 +151,18 @@ class CampaignController(Execution):
             self._take_news(_TICK_S / 2)
 
     def _drive(self) -> None:
-        changed, ticked = set(self._waiting), 0.0
+        changed, ticked, revisited = set(self._waiting), 0.0, 0.0
         while self._waiting or self._requests.in_flight or (self._active and not self._detach):
             if self._abandoned:
                 raise ClusterError("this client has left the campaign")
             now = time.monotonic()
             if now - ticked >= _TICK_S:
                 ticked = now
-                changed |= self._active.keys()
+                if self._halt() or now - revisited >= len(self._active) / _REVISITS_PER_S:
+                    revisited = now
+                    changed |= self._active.keys()
                 self._tick()
+                changed |= {name for name, node in self._active.items() if node.is_ending}
             for name in changed:
                 self._adopt(name)
                 self._observe(name)
@@ -236,29 +245,29 @@ class CampaignController(Execution):
                 f"the campaign stopped after {limits.max_failures} failed node(s)",
                 "Look at the failed nodes, then run again or raise --max-failures.",
             )
-        ready: list[tuple[NodeState, TerminationReason | None]] = []
-        slots, slots_taken = limits.max_nodes - len(self._active), Counter[str | None]()
-        for name, node in self._waiting.items():
-            termination = node.step.skip or halt
-            if node.occupied or (now < node.not_before and name not in changed and not halt):
+        slots, in_group = limits.max_nodes - len(self._active), self._active_in.copy()
+        for node in list(self._waiting.values()):
+            # A queued start would rest on old news of the node's tenants, and hold up every stop behind it.
+            if self._requests.is_full:
+                break
+            step, termination = node.step, node.step.skip or halt
+            if node.occupied or (now < node.not_before and step.node not in changed and not halt):
                 continue
             if termination:
-                ready.append((node, termination))
-            elif len(ready) >= slots or self._cache.problem:
-                break
-            elif self._active_in[node.step.group] + slots_taken[node.step.group] < (limits.max_per_group or 1 << 30):
-                slots_taken[node.step.group] += 1
-                ready.append((node, None))
-        for node, termination in ready:
-            if termination:
                 self._skip(node, termination)
-            else:
-                self._consider(node)
+            elif slots <= 0 or self._cache.problem:
+                break
+            elif in_group[step.group] < (limits.max_per_group or 1 << 30) and (free := self._consider(node)):
+                slots -= 1
+                in_group[step.group] += 1
+                self._start(node, *free)
 
-    def _consider(self, node: NodeState) -> None:
+    def _consider(self, node: NodeState) -> tuple[Node, Allocation] | None:
+        """What the node's test may have now. Otherwise the node is made to wait, or is skipped."""
         step, limits, now = node.step, self.plan.limits, time.monotonic()
         if limits.deadline and datetime.now(UTC) + timedelta(seconds=step.seconds) > limits.deadline:
-            return self._skip(node, PAST_DEADLINE)
+            self._skip(node, PAST_DEADLINE)
+            return None
         source = self._cache.with_claims(step.node)
         found = self._assess(node, source)
         if isinstance(found, Busy) or (isinstance(found, Allocation) and found.part_busy):
@@ -268,11 +277,12 @@ class CampaignController(Execution):
                     found.termination if isinstance(found, Busy) else skipped(f"some GPUs are {found.withheld}")
                 )
         if isinstance(found, Queued):
-            return self._hold(node, found)
-        if isinstance(found, Obstacle):
-            return self._skip(node, found.termination)
-        assert source
-        return self._start(node, source, found)
+            self._hold(node, found)
+        elif isinstance(found, Obstacle):
+            self._skip(node, found.termination)
+        elif source:
+            return source, found
+        return None
 
     def _start(self, node: NodeState, source: Node, allocation: Allocation) -> None:
         self._activate(node)

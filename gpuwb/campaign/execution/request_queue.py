@@ -26,6 +26,11 @@ class RequestQueue:
         self._failing_since: float | None = None
         self.problem: GpuwbError | None = None
 
+    @property
+    def is_full(self) -> bool:
+        """Whether every thread has a request, and one more to go on with."""
+        return self.in_flight >= 2 * _THREADS
+
     def send(self, request: Callable[[], T], then: Callable[[T], object], otherwise: Callable[[], object]) -> None:
         """`otherwise` is called when the server was away, and the request is worth making again."""
 

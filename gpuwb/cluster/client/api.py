@@ -101,6 +101,7 @@ class _Status(msgspec.Struct):
 
 
 _decoder: Callable[[Any], msgspec.json.Decoder[Any]] = functools.cache(msgspec.json.Decoder)
+_parsed_date: Callable[[str], datetime] = functools.lru_cache(2)(parsedate_to_datetime)
 
 
 class Api:
@@ -120,7 +121,7 @@ class Api:
         date, received = self._last_answer or (None, 0.0)
         if date is None:
             return datetime.now(UTC)
-        return parsedate_to_datetime(date) + timedelta(seconds=time.monotonic() - received)
+        return _parsed_date(date) + timedelta(seconds=time.monotonic() - received)
 
     def get(self, path: str, kind: type[T]) -> T:
         return self._decode(path, kind, self.send("GET", path).data)

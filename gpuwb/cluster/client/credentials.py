@@ -1,9 +1,11 @@
 """Where a cluster is and who we are there: from a kubeconfig, or from the pod's service account."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +79,12 @@ def _from_kubeconfig(paths: str, context: str | None) -> Credentials:
         nonlocal settings
         if refused:
             _, settings = _load_kubeconfig(paths, name)
+            authorization_at.cache_clear()
+        return authorization_at(int(time.monotonic()))
+
+    # The client renews a token minutes before it expires, and asking it costs as much as a request.
+    @functools.lru_cache(1)
+    def authorization_at(_second: int) -> str | None:
         with _quoting_nothing(paths):
             # auth_settings runs the client's refresh hook, and with it any exec plugin whose token is due.
             value: str = (settings.auth_settings().get("BearerToken", {}).get("value") or "").strip()

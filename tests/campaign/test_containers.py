@@ -1,15 +1,23 @@
 """A site's own container as an action, with real Jobs on the sandbox."""
 
 import os
+import random
 import signal
 import zipfile
 from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 import gpuwb
 from gpuwb.cluster.client.api import ApiError
+from gpuwb.cluster.results.record_store import find_record
+from gpuwb.history.store import LOCAL, History
+from gpuwb.history.voting import revised_by_vote
+from gpuwb.model.names import run_id
+from gpuwb.model.results.packing import pack, unpack
+from gpuwb.workbench.facade import connection_of
 from tests.clusters import by_gpu, reasons
 from tests.health.test_tools import dcgmi
 from tests.waiting import wait_for
@@ -23,6 +31,19 @@ def recipe(script=None, *, before=(), **action):
 
 def by_node(result):
     return dict(result.table()[["node", "verdict"]].to_numpy())
+
+
+def verdicts_when_thinned(records):
+    """After the vote, at each step of thinning that these wordy records go through."""
+    noise = random.Random(1).randbytes(2000).hex()
+    wordy = [replace(record, output=noise) for record in records]
+    by_loss = {}
+    for limit in range(500, len(pack(wordy[0])), 10):
+        thinned = [unpack(pack(record, limit)) for record in wordy]
+        if len(losses := {record.warnings for record in thinned}) == 1:
+            revised = {record.run: record for record in revised_by_vote(thinned, History(LOCAL))}
+            by_loss[losses.pop()] = tuple(revised.get(record.run, record).verdict for record in thinned)
+    return set(by_loss.values())
 
 
 def test_a_script_fails_one_node_of_three_and_a_retest_asks_before_it_runs_that_again(wb, node, view, tmp_path):
@@ -56,6 +77,8 @@ def test_the_odd_digest_of_three_fails_and_two_cannot_be_told_apart(wb, node, vi
     campaign = wb.test(site, detach=True)
     wait_for(lambda: not any(view.of(name, "leases") for name in (a, odd, c)))
     assert "pass" not in {view.labels(name).get("gpuwb/verdict") for name in (a, odd, c)}
+    stored = [find_record(connection_of(wb).cluster, run_id(campaign.id, name, 1)) for name in (a, odd, c)]
+    assert verdicts_when_thinned(stored) == {("pass", "fail", "pass"), ("skipped",) * 3}
     assert by_node(campaign.wait()) == {a: "pass", odd: "fail", c: "pass"}
     assert [view.labels(name)["gpuwb/verdict"] for name in (a, odd, c)] == ["pass", "fail", "pass"]
     assert by_node(wb.test(site, nodes=odd).wait()) == {odd: "skipped"}

@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 import gpuwb
-from gpuwb.model.gpus.simulated import Fault
+from gpuwb.model.gpus.selection import Inventory
+from gpuwb.model.gpus.simulated import SIMULATED_GPUS_VARIABLE, Fault, simulated_gpu
+from gpuwb.runner.engine.run import run_test
 from tests.in_process import called
-from tests.run_specs import H100
+from tests.run_specs import H100, spec_for, verdicts
 
 
 def written(text):
@@ -30,7 +34,7 @@ limits: [{{measurement: bf16_rate, model: {H100}, fail_below: 600, source: the c
 
 
 @pytest.mark.parametrize(
-    ("expect", "verdicts", "words"),
+    ("expect", "found", "words"),
     [
         ("driver: simulated, power_limit_w: 700, gpus: 2", "pass pass", ""),
         ("driver: 580.10", "fail fail", "The driver is simulated, and the recipe expects 580.10"),
@@ -42,10 +46,10 @@ limits: [{{measurement: bf16_rate, model: {H100}, fail_below: 600, source: the c
         ("gpus: 1", "fail fail", "is 2, and the recipe expects 1"),
     ],
 )
-def test_a_mismatch_fails_and_names_both_values(simulate, expect, verdicts, words):
+def test_a_mismatch_fails_and_names_both_values(simulate, expect, found, words):
     simulate(None, Fault.ECC_OFF if words else None)
     table = gpuwb.local().test(written(f"extends: mem\nexpect: {{{expect}}}"), device="sim").wait().table()
-    assert (list(table["verdict"]), words in " ".join(table["reason"])) == (verdicts.split(), True)
+    assert (list(table["verdict"]), words in " ".join(table["reason"])) == (found.split(), True)
 
 
 @pytest.mark.parametrize(
@@ -73,3 +77,13 @@ def test_a_flag_cannot_lower_the_number_of_gpus_that_a_recipe_expects(simulate):
 def test_a_recipes_container_is_shown_with_its_line_breaks():
     site = written('actions: [{kind: container, image: x, command: [sh, -c, "a #\\nb"], seconds: 1}]')
     assert 'Runs the image x with the command ["sh", "-c", "a #\\nb"]' in called("recipes", site)[0]
+
+
+@pytest.mark.parametrize(("expected", "failed"), [(2, 0), (3, 1), (1, 4)])
+def test_a_divided_node_is_held_to_its_number_of_cards_and_not_of_slices(monkeypatch, expected, failed):
+    slices = [simulated_gpu("node", index, H100) for index in range(4)]
+    slices = [replace(one, gpu=replace(one.gpu, pci=slices[at // 2].gpu.pci)) for at, one in enumerate(slices)]
+    monkeypatch.setenv(SIMULATED_GPUS_VARIABLE, msgspec.json.encode(slices).decode())
+    site = written(f"extends: mem\nexpect: {{gpus: {expected}}}")
+    found = verdicts(run_test(spec_for(site, inventory=Inventory(count=4, divided=True))).gpus)
+    assert (found.count("fail"), set(found) <= {"pass", "fail"}) == (failed, True)

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -21,6 +22,7 @@ from gpuwb.errors import UsageError
 from gpuwb.model.gpus.simulated import SIMULATED_GPUS_VARIABLE, Fault, simulated_gpu
 from gpuwb.workbench.handles.watch import MOST_REPORTS, Watch
 from gpuwb.workbench.options.frames import rows_of
+from tests.campaign.test_containers import recipe as container_recipe
 from tests.commands import command
 from tests.configs import config, config_map
 from tests.conftest import H100, MI300X
@@ -222,6 +224,15 @@ def test_after_a_killed_watcher_and_runner_the_interrupted_test_is_run_again(wb,
     sandbox.set_fault(name, 1, None)
     assert tested(watch()) + tested(watch()) + tested(watch()) == [(1, "interrupted"), (1, "pass")]
     view.assert_clean(name)
+
+
+def test_a_restarted_watcher_starts_a_stored_container_only_if_it_is_its_own(rack, watch, tmp_path):
+    rack(gpus=1, model=MI300X, exporter=False, labels={"metricsexporter.amd.com.gpu.0.state": "unhealthy"})
+    site = container_recipe(f"touch {tmp_path}/ran")
+    with patch("gpuwb.cluster.jobs.leases.acquire", side_effect=MemoryError):
+        assert tested(watch(recipe=site)) == []
+    assert (tested(watch()), (tmp_path / "ran").exists()) == ([], False)
+    assert tested(watch(recipe=site), "recipe", "verdict") == [("site", "pass")]
 
 
 def test_one_pass_through_the_notebook(wb, sandbox, rack, tmp_path):

@@ -24,7 +24,8 @@ def evidence_page(life: Life, record: Record | None, sibling: Record | None, fil
     word = count(failures, "failed run") if failures else "no failed run"
     reason = diagnosis_of(record.gpus[0].reason) if record else ""
     sentence = f"{reason}, on {minute(record.finished)} UTC." if record and reason else "No test found a fault in it."
-    story = life.story()
+    story, in_cluster = life.story(), record and has_kind(record.recipe, Kind.CONTAINER)
+    command = record and ("gpuwb run recipe.yaml --node NODE" if in_cluster else _check_command(record))
     blocks: list[Block] = [
         summary(
             "Evidence on one GPU", word, verdict, sentence, device=life.latest.device, facts=[parts.life_sentence(life)]
@@ -38,7 +39,7 @@ def evidence_page(life: Life, record: Record | None, sibling: Record | None, fil
         parts.counter_table(life.counters()),
         heading("Timeline"),
         parts.story_table(story, first=20),
-        Html(render("evidence.html", command=record and _command(record), vendor=gpu.vendor, files=files)),
+        Html(render("evidence.html", command=command, in_cluster=in_cluster, vendor=gpu.vendor, files=files)),
     ]
     return page_text("Evidence", [block.as_html() for block in blocks])
 
@@ -64,9 +65,7 @@ def _beside(record: Record | None, sibling: Record | None) -> list[Block]:
     return [caption(note), Table("measurements", rows, (*MEASUREMENT_COLUMNS, "sibling"), shown, when_empty=empty)]
 
 
-def _command(record: Record) -> str:
-    if has_kind(record.recipe, Kind.CONTAINER):
-        return "gpuwb run recipe.yaml --node NODE"
+def _check_command(record: Record) -> str:
     # Copies between GPUs need the others too.
     is_alone = not has_kind(record.recipe, Kind.PEER, Kind.COLLECTIVE)
     options = ["--gpus", str(record.gpus[0].gpu.uuid)] if is_alone else []

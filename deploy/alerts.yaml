@@ -1,4 +1,4 @@
-# Prometheus alert rules for the watcher's metrics. `promtool test rules deploy/alerts_test.yaml` tests them.
+# Prometheus alert rules for the watcher's metrics. `promtool test rules deploy/*_test.yaml` tests them.
 groups:
   - name: gpuwb
     rules:

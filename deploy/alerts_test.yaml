@@ -142,18 +142,6 @@ tests:
           - exp_labels: {severity: critical, node: a1, gpu: "3", uuid: U}
             exp_annotations: {summary: "GPU 3 of node a1 has failed. See `gpuwb triage a1`."}
       - {eval_time: 50m, alertname: GpuwbGpuFailed, exp_alerts: []}
-  - name: a pool whose schedule has stopped
-    interval: 5m
-    input_series:
-      - {series: 'gpuwb_pool_last_test_timestamp_seconds{pool="old"}', values: 1x2700}
-      - {series: 'gpuwb_pool_last_test_timestamp_seconds{pool="swept"}', values: 0+300x2700}
-    alert_rule_test:
-      - {eval_time: 8d, alertname: GpuwbPoolNotTested, exp_alerts: []}
-      - eval_time: 9d1h
-        alertname: GpuwbPoolNotTested
-        exp_alerts:
-          - exp_labels: {severity: warning, pool: old}
-            exp_annotations: {summary: 'No node of pool "old" has been tested for eight days. Check its schedule.'}
   - name: a receiver that stays down, and a budget that cannot be kept
     interval: 1m
     input_series:

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import preloading
+
 pytest_plugins = ["tests.hardware", "tests.buckets", "tests.claims"]
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -69,6 +71,15 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def preloaded(request):
+    """But for the folders that test how runners and workers are started and ended."""
+    with pytest.MonkeyPatch.context() as patched:
+        if request.path.parent.name not in ("runner", "devices", "sandbox", "e2e"):
+            preloading.turn_on(patched)
+        yield
 
 
 @pytest.fixture

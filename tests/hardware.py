@@ -1,5 +1,6 @@
 """Fixtures for the hardware's edge: a fake GPU beneath real CuPy, and simulated GPUs."""
 
+import fcntl
 import importlib.metadata
 import os
 import shutil
@@ -23,8 +24,15 @@ def fakes(tmp_path_factory):
     missing += [name for name in _PACKAGES if not list(importlib.metadata.distributions(name=name))]
     if missing:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {', '.join(missing)}")
-    folder = tmp_path_factory.mktemp("fakes")
-    build(folder)
+    # One for all of pytest's workers, which then share the kernels that NVRTC has compiled.
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "fakes"
+    folder.mkdir(exist_ok=True)
+    with (folder / "built").open("a+") as built:
+        fcntl.flock(built, fcntl.LOCK_EX)
+        if not os.fstat(built.fileno()).st_size:
+            build(folder)
+            built.write("yes")
     return folder
 
 

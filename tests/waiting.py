@@ -3,8 +3,8 @@ import time
 
 def wait_for(condition, timeout=60):
     """The first true value of `condition()`; fails the test at the deadline."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {timeout} s: {condition}"
-        time.sleep(0.05)
+        assert (waited := time.monotonic() - began) < timeout, f"still not true after {timeout} s: {condition}"
+        time.sleep(min(0.02 + waited / 10, 0.25))
     return value

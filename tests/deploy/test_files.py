@@ -88,9 +88,10 @@ def test_with_no_gpu_the_cuda_suite_fails_and_does_not_skip(tmp_path):
 def test_promtool_checks_and_tests_every_alert():
     if shutil.which("promtool") is None:
         unavailable("promtool is not on PATH")
-    for command in (("check", "rules", "deploy/alerts.yaml"), ("test", "rules", "deploy/alerts_test.yaml")):
+    files = sorted(ROOT.glob("deploy/*_test.yaml"))
+    for command in (("check", "rules", "deploy/alerts.yaml"), ("test", "rules", *files)):
         status, said = run("promtool", *command)
         assert status == 0, said
-    cases = [case for test in read(ROOT / "deploy/alerts_test.yaml")["tests"] for case in test["alert_rule_test"]]
+    cases = [case for file in files for test in read(file)["tests"] for case in test["alert_rule_test"]]
     alerts = {rule["alert"] for rule in read(ROOT / "deploy/alerts.yaml")["groups"][0]["rules"]}
     assert {case["alertname"] for case in cases if case["exp_alerts"]} == alerts

@@ -37,6 +37,7 @@ def test_the_gathered_wheels_are_all_that_a_machine_with_cupy_needs(machine, tmp
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs a package index")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PIP_", "PYTEST_"))}
     environment |= {"PYTHONPATH": os.environ["FAKE_LIBRARIES"], "PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1"}
+    environment |= {"PIP_COMPILE": "0"}
     command = ["make", "gpu", f"PYTHON={bare}/bin/python", "OPTIONS=--seconds 0.01 --size 64"]
     ran = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True, check=False)
 

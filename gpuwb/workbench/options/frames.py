@@ -37,5 +37,5 @@ def frame(rows: Iterable[Row], columns: Sequence[str]) -> pd.DataFrame:
 
 def rows_of(table: pd.DataFrame) -> list[Row]:
     """In plain Python values, with None for whatever is missing."""
-    columns = (table[name].astype(object).where(table[name].notna(), None).tolist() for name in table.columns)
-    return [dict(zip(table.columns, values, strict=True)) for values in zip(*columns, strict=True)]
+    names, rows = list(table.columns), table.to_numpy(dtype=object, na_value=None).tolist()
+    return [dict(zip(names, values, strict=True)) for values in rows]

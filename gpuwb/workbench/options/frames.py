@@ -37,5 +37,5 @@ def frame(rows: Iterable[Row], columns: Sequence[str]) -> pd.DataFrame:
 
 def rows_of(table: pd.DataFrame) -> list[Row]:
     """In plain Python values, with None for whatever is missing."""
-    names, rows = list(table.columns), table.to_numpy(dtype=object, na_value=None).tolist()
+    names, rows = list(table.columns), table.to_numpy(dtype=object, na_value=None).tolist()  # type: ignore[arg-type]
     return [dict(zip(names, values, strict=True)) for values in rows]

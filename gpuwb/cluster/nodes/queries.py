@@ -1,9 +1,11 @@
 """Listings of nodes, pods and Events, and their rows."""
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from gpuwb.cluster.client.api import EVENTS, NODES, PODS, Api, ApiError, Query, Resource
 from gpuwb.cluster.client.objects import DaemonSet, Event, Named, Node, Pod
@@ -33,11 +35,23 @@ _EVENT_DECODER = msgspec.json.Decoder(Event)
 def each_node(api: Api, selector: str | None = None) -> Iterator[Node]:
     try:
         for page, _ in api.pages(NODES.path(), Node, {"labelSelector": selector}):
-            yield from page
+            yield from map(_with_shared_labels, page)
     except ApiError as error:
         if error.status == 400 and selector:
             raise UsageError(f"{selector!r} is not a label selector: {error}") from error
         raise
+
+
+def _with_shared_labels(node: Node) -> Node:
+    """A pool's nodes have the same hundred label keys, whose copies would be a quarter of a listing's memory."""
+    labels = node.metadata.labels
+    force_setattr(node.metadata, "labels", dict(zip(_shared(tuple(labels)), labels.values(), strict=True)))
+    return node
+
+
+@functools.lru_cache(64)
+def _shared(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return keys
 
 
 def each_event(api: Api, namespace: str | None, query: Query | None = None) -> Iterator[Event]:

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import secrets
@@ -73,13 +74,22 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session")
+def fork_servers():
+    with preloading.serving() as address:
+        yield address
+
+
 @pytest.fixture(scope="module", autouse=True)
-def preloaded(request):
-    """But for the folders that test how runners and workers are started and ended."""
+def preloaded(request, fork_servers):
+    """But for the folders that test how processes are started and ended."""
+    is_on = hasattr(os, "pidfd_open") and os.environ.get("PRELOAD") != "no"
+    is_on &= request.path.parent.name not in ("runner", "devices", "sandbox", "e2e")
     with pytest.MonkeyPatch.context() as patched:
-        if request.path.parent.name not in ("runner", "devices", "sandbox", "e2e"):
-            preloading.turn_on(patched)
-        yield
+        if is_on:
+            patched.setenv(preloading.ADDRESS, fork_servers)
+            preloading.turn_on(patched.setattr)
+        yield is_on
 
 
 @pytest.fixture
@@ -100,13 +110,19 @@ def programs():
         unavailable(str(error))
 
 
-@pytest.fixture(scope="module")
-def sandbox(programs, tmp_path_factory):
-    """One for each file, so that what a test meets does not depend on how the files fell among the workers."""
-    from gpuwb.sandbox.control import Sandbox
+@pytest.fixture(scope="session")
+def sandboxes(programs, tmp_path_factory):
+    from tests.sandboxes import Sandboxes
 
-    with Sandbox.start([], folder=tmp_path_factory.mktemp("sandbox")) as started:
-        yield started
+    with contextlib.closing(Sandboxes(lambda: tmp_path_factory.mktemp("sandbox"))) as lender:
+        yield lender
+
+
+@pytest.fixture(scope="module")
+def sandbox(sandboxes, preloaded):
+    """As new for each file, so that what a test meets does not depend on how the files fell among the workers."""
+    with sandboxes.lent(preloaded) as lent:
+        yield lent
 
 
 @pytest.fixture

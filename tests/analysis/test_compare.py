@@ -9,7 +9,7 @@ import gpuwb
 from gpuwb.model.results.cases import Backend
 from gpuwb.model.results.records import GpuResult
 from gpuwb.model.results.verdicts import Verdict
-from tests.commands import BIN, ROOT, rows
+from tests.commands import ROOT, program, rows
 from tests.conftest import MI300X
 from tests.histories import Card, uuid_of
 from tests.in_process import refused
@@ -142,7 +142,7 @@ def test_the_command_and_plain_papermill_can_stop_a_roll_out(past, tmp_path):
 
     listed = rows("compare", "001", "002", "--local", "--report", tmp_path / "compare.html", status=1)
     names = ["-r", "before", "001", "-r", "after", "002", "-p", "local", "true"]
-    notebook = [BIN / "papermill", ROOT / "notebooks" / "compare.ipynb", tmp_path / "out.ipynb", *names]
+    notebook = [program("papermill"), ROOT / "notebooks" / "compare.ipynb", tmp_path / "out.ipynb", *names]
     plain = subprocess.run(notebook, capture_output=True, text=True, check=False)
 
     assert [(row["uuid"], row["state"]) for row in listed[:1]] == [(uuid_of("a", 0), "slower")]
@@ -153,7 +153,14 @@ def test_the_command_and_plain_papermill_can_stop_a_roll_out(past, tmp_path):
 
 
 def test_the_notebook_with_its_defaults_says_in_one_line_what_to_set(tmp_path):
-    notebook = [BIN / "papermill", ROOT / "notebooks" / "compare.ipynb", tmp_path / "out.ipynb", "-p", "local", "true"]
+    notebook = [
+        program("papermill"),
+        ROOT / "notebooks" / "compare.ipynb",
+        tmp_path / "out.ipynb",
+        "-p",
+        "local",
+        "true",
+    ]
     assert subprocess.run(notebook, capture_output=True, check=False).returncode == 1
     cells = nbformat.read(tmp_path / "out.ipynb", 4).cells
     (error,) = (output for cell in cells for output in cell.get("outputs", []) if output.output_type == "error")

@@ -13,7 +13,7 @@ from gpuwb.model.results.verdicts import Verdict
 from gpuwb.sandbox.demo.record_factory import event_of
 from gpuwb.workbench.facade import connection_of
 from gpuwb.workbench.handles.campaigns import launch_of
-from tests.commands import BIN, ROOT
+from tests.commands import ROOT, program
 from tests.histories import Card, entry, uuid_of
 from tests.in_process import listed
 from tests.waiting import wait_for
@@ -171,7 +171,7 @@ def test_the_command_runs_the_notebook_and_indexes_its_report(past, tmp_path):
 def test_plain_papermill_leaves_evidence_and_can_raise(past, tmp_path):
     past.campaign("sweep", 1, {"a": STUCK}, "mem")
     parameters = ["-p", "local", "true", "-p", "evidence", tmp_path / "rma", "-p", "fail_on", "fail"]
-    notebook = [BIN / "papermill", ROOT / "notebooks" / "fleet_report.ipynb", tmp_path / "out.ipynb", *parameters]
+    notebook = [program("papermill"), ROOT / "notebooks" / "fleet_report.ipynb", tmp_path / "out.ipynb", *parameters]
 
     done = subprocess.run(notebook, capture_output=True, text=True, check=False)
 

@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 import gpuwb
-from tests.commands import BIN, ROOT
+from tests.commands import ROOT, program
 from tests.conftest import MI300X
 from tests.histories import Card, days_ago
 from tests.in_process import listed
@@ -57,7 +57,7 @@ def test_a_misspelt_name_or_date_is_pointed_out(here, caplog):
 
 
 def test_the_example_notebook_finds_the_slow_gpu():
-    arguments = [BIN / "papermill", ROOT / "notebooks" / "measurements.ipynb", "out.ipynb", "-p", "local", "True"]
+    arguments = [program("papermill"), ROOT / "notebooks" / "measurements.ipynb", "out.ipynb", "-p", "local", "True"]
     subprocess.run(arguments, capture_output=True, check=True)
     cells = nbformat.read("out.ipynb", 4).cells
     _, slowest, *charts = (output["data"] for cell in cells for output in cell.get("outputs", ()) if "data" in output)

@@ -24,14 +24,14 @@ from gpuwb.automation.carried_files import take_files
 from gpuwb.automation.notebooks import run_notebook
 from gpuwb.cluster.client.api import Api
 from gpuwb.cluster.client.credentials import find_credentials
-from tests.commands import BIN, ROOT, command
+from tests.commands import ROOT, command, program
 
 SECRET = "PLANTED"
 
 
 def papermill(*arguments):
     done = subprocess.run(
-        [BIN / "papermill", ROOT / "notebooks" / "manual_campaign.ipynb", "out.ipynb", *arguments],
+        [program("papermill"), ROOT / "notebooks" / "manual_campaign.ipynb", "out.ipynb", *arguments],
         capture_output=True,
         text=True,
         check=False,

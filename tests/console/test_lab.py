@@ -8,7 +8,7 @@ import pytest
 
 import gpuwb
 from gpuwb.sandbox.control import NotRunningError, Sandbox
-from tests.commands import BIN, ROOT
+from tests.commands import ROOT, program
 from tests.commands import gpuwb as run
 from tests.console.jupyter import lab, run_all_cells
 from tests.health.kinds import KINDS
@@ -105,7 +105,7 @@ def test_notebooks_are_copied_but_never_over_an_edited_one_and_arguments_are_pas
 
 
 def executed():
-    subprocess.run([BIN / "papermill", NOTEBOOK, "out.ipynb"], capture_output=True, check=True)
+    subprocess.run([program("papermill"), NOTEBOOK, "out.ipynb"], capture_output=True, check=True)
     (output,) = next(cell for cell in nbformat.read("out.ipynb", 4).cells if cell.id == "console").outputs
     return output["data"]
 

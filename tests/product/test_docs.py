@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import BIN, ROOT
+from tests.commands import BIN, ROOT, program
 from tests.in_process import called
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
@@ -28,7 +28,12 @@ def shell(programs, tmp_path_factory):
     home = tmp_path_factory.mktemp("docs")
     with Sandbox.start(folder=home / "sandbox") as sandbox:
         path = os.pathsep.join(
-            [str(BIN), *([str(Path(programs.kubectl).parent)] if programs.kubectl else []), os.environ["PATH"]]
+            [
+                str(program("gpuwb").parent),
+                str(BIN),
+                *([str(Path(programs.kubectl).parent)] if programs.kubectl else []),
+                os.environ["PATH"],
+            ]
         )
         yield {"PATH": path, "GPUWB_HOME": str(home), "KUBECONFIG": str(sandbox.kubeconfig)}
 

@@ -1,4 +1,4 @@
-"""No Docker engine is needed: the Dockerfile's own steps are carried out in a new virtual environment."""
+"""No Docker engine is needed: the Dockerfile's own pip steps are carried out in a new virtual environment."""
 
 import json
 import os
@@ -26,7 +26,8 @@ def steps(stage):
 
 def carry_out(lines, folder, environment):
     for word, _, rest in (line.partition(" ") for line in lines):
-        if word == "RUN":
+        # The other steps would change this machine's own packages.
+        if word == "RUN" and rest.startswith("python -m pip"):
             subprocess.run(rest, shell=True, check=True, cwd=folder, env=environment)
         elif word == "COPY" and "--from" not in rest:
             for source in shlex.split(rest)[:-1]:

@@ -16,7 +16,7 @@ from gpuwb.model.nodes.status import NodeTestStatus
 from gpuwb.model.results.events import TestEvent as Event
 from gpuwb.model.results.events import event_rows
 from gpuwb.model.results.journal import Entry
-from tests.commands import BIN
+from tests.commands import program
 from tests.product import surface
 
 STORED = json.loads((surface.RELEASE / "stored.json").read_text())
@@ -81,6 +81,6 @@ def test_users_copies_of_its_notebooks_still_run(wb, node):
         "workbench": {},
     }.items():
         arguments = [word for pair in parameters.items() for word in ("-r", *pair)]
-        command = [BIN / "papermill", surface.RELEASE / f"notebooks/{notebook}.ipynb", "out.ipynb", *arguments]
+        command = [program("papermill"), surface.RELEASE / f"notebooks/{notebook}.ipynb", "out.ipynb", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr[-2000:]

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from benchmarks.chaos_checks import RULES, node_of
 from benchmarks.chaos_victims import Killer
-from benchmarks.receiver import receiving
 from gpuwb.cluster.client import keys
 from gpuwb.model.gpus.simulated import Fault, NicFault
 from gpuwb.model.nodes.taints import QUARANTINE
@@ -22,6 +21,7 @@ from gpuwb.model.recipes.consent import site_containers
 from gpuwb.model.results.rows import Row
 from gpuwb.sandbox.fleet import FleetNode
 from gpuwb.workbench.facade import Workbench
+from tests.notifications.receivers import Receivers
 
 FAILURES = ("fail", "timeout")
 _SLICES = "/apis/resource.k8s.io/v1/resourceslices"
@@ -149,8 +149,8 @@ class Notify(Plain):
 
     def __init__(self, name: str, rng: random.Random, stack: contextlib.ExitStack) -> None:
         super().__init__(name, rng, stack)
-        self._receiver, self._has_dra = stack.enter_context(receiving(answer_after_s=0.3)), rng.random() < 0.5
-        self.attach_options = {"notify": self._receiver.url}
+        self._receiver, self._has_dra = stack.enter_context(Receivers(answer_after_s=0.3)), rng.random() < 0.5
+        self.attach_options = {"notify": self._receiver.hook}
         self.options |= {"quarantine": True, **self.attach_options}
 
     def node(self, name: str) -> FleetNode:
@@ -161,7 +161,7 @@ class Notify(Plain):
             return super().await_moment(victim, victims, killer)
         # Chance alone would seldom hit the moment between sending a message and noting that.
         deadline = time.monotonic() + 30
-        while not self._receiver.messages and killer.client.poll() is None and time.monotonic() < deadline:
+        while not self._receiver.taken and killer.client.poll() is None and time.monotonic() < deadline:
             time.sleep(0.01)
         return None
 
@@ -178,10 +178,10 @@ class Notify(Plain):
             wanted = [devices[int(gpu)] for gpu in gpus] if self._has_dra else [QUARANTINE.key] * bool(gpus)
             if taints != wanted or (keys.QUARANTINED in node["metadata"]["labels"]) != bool(gpus):
                 yield f"{name} has the taints {taints} for the failures {gpus}, or the wrong label"
-        opened = list(self._receiver.messages)
+        opened = self._receiver.messages()
         if failed:
-            workbench.release([name for name, _ in failed], notify=self._receiver.url)
-        closed = self._receiver.messages[len(opened) :]
+            workbench.release([name for name, _ in failed], notify=self._receiver.hook)
+        closed = self._receiver.messages()[len(opened) :]
         # A duplicate has the same id, and so is the same message.
         duplicates = len(opened) - len(set(opened))
         self.counts.update({"failures told": len(set(opened)), "duplicates": duplicates})

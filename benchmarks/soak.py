@@ -28,7 +28,6 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpuwb
-from benchmarks.receiver import Receiver, receiving
 from gpuwb.cluster.client import keys
 from gpuwb.cluster.install.resources import install
 from gpuwb.model.gpus.simulated import Fault
@@ -38,6 +37,7 @@ from gpuwb.sandbox.fleet import FleetNode
 from gpuwb.sandbox.kubelet.exporters import EXPORTERS
 from gpuwb.workbench.facade import Workbench
 from gpuwb.workbench.handles.watch import MOST_REPORTS
+from tests.notifications.receivers import Receivers
 
 Sample = dict[str, float]
 
@@ -261,7 +261,7 @@ def _account_for_watcher(sandbox: Sandbox, folder: Path, minutes: float) -> Path
 
 
 @contextlib.contextmanager
-def _watching(sandbox: Sandbox, folder: Path, minutes: float, receiver: Receiver) -> Iterator[Soak]:
+def _watching(sandbox: Sandbox, folder: Path, minutes: float, receiver: Receivers) -> Iterator[Soak]:
     # As after months, so that the folder is at its limit from the start.
     (folder / "reports").mkdir()
     for number in range(MOST_REPORTS):
@@ -270,7 +270,7 @@ def _watching(sandbox: Sandbox, folder: Path, minutes: float, receiver: Receiver
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = f"--interval 1 --cooldown {_COOLDOWN_S} --max-unhealthy 10 --prune --listen {port}"
-    flags += f" --recipe {_FOR_INCIDENTS} --new-nodes {_FOR_NEW_NODES} --sweep {_FOR_SWEEPS} --notify {receiver.url}"
+    flags += f" --recipe {_FOR_INCIDENTS} --new-nodes {_FOR_NEW_NODES} --sweep {_FOR_SWEEPS} --notify {receiver.hook}"
     command = [sys.executable, "-m", "gpuwb", "watch", *flags.split(), "--report", str(folder / "reports")]
     env = os.environ | {"KUBECONFIG": str(_account_for_watcher(sandbox, folder, minutes))}
     env["GPUWB_PUBLISH"] = str(folder / "published")
@@ -349,9 +349,9 @@ def miscounts(workbench: Workbench, soak: Soak) -> list[str]:
     return wrong
 
 
-def untold(receiver: Receiver) -> list[str]:
+def untold(receiver: Receivers) -> list[str]:
     """A fault that stays is told once, however many tests find it."""
-    told = Counter(message[:3] for message in receiver.messages)
+    told = Counter(message[:3] for message in receiver.messages())
     print(f"{told.total()} notifications")
     return [] if told == Counter((*place, "opened") for place in _FAULTY) else [f"the webhook was sent {told}"]
 
@@ -390,7 +390,7 @@ def main() -> int:
         folder = Path(name)
         os.environ |= {"KUBECONFIG": str(sandbox.kubeconfig), "GPUWB_HOME": str(folder / "home")}
         workbench = gpuwb.connect()
-        with receiving() as receiver, _watching(sandbox, folder, arguments.minutes, receiver) as soak:
+        with Receivers() as receiver, _watching(sandbox, folder, arguments.minutes, receiver) as soak:
             for node in _FLEET:
                 soak.await_first_tests(node.name)
             began = time.monotonic() / 60

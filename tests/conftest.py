@@ -29,18 +29,9 @@ gc.set_threshold(50_000)
 
 # The slowest folders go first, so that no worker is left alone with a long file at the end.
 FIRST = (
-    "product",
-    "cli",
-    "console",
-    "campaign",
-    "watcher",
-    "notifications",
-    "deploy",
-    "automation",
-    "e2e",
-    "devices",
-    "views",
-    "sandbox",
+    *("devices", "sandbox", "e2e", "runner"),
+    *("product", "cli", "console", "campaign", "lifecycle", "watcher", "notifications", "deploy", "automation"),
+    *("views", "health", "stress"),
 )
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz looks for new ones.

@@ -11,7 +11,7 @@ import pytest
 
 import gpuwb
 from gpuwb.workbench.options.frames import rows_of
-from tests.commands import BIN, command
+from tests.commands import command, program
 from tests.health.kinds import BOOT, ECC, KINDS, NODE_KINDS, REMAP_FAILED, REMAP_PENDING, XID_119, amdgpu, sentinel
 from tests.health.test_damage import PIECES
 from tests.health.texts import dcgm, diag, quiet_page, smi, xid_line
@@ -50,12 +50,11 @@ def as_text(kind):
     return gzip.decompress(kind.faulty).decode() if isinstance(kind.faulty, bytes) else kind.faulty
 
 
-def test_the_public_reports_hold_and_each_has_its_own_kind_here(samples):
+def test_the_public_reports_hold_and_each_has_its_own_kind_here(samples, monkeypatch):
     cases = samples.parent / "cases"
     assert {case["name"] for case in json.loads((cases / "cases.json").read_text())} == {*KINDS, *NODE_KINDS}
-    done = subprocess.run(
-        [sys.executable, cases / "check"], env={"PATH": str(BIN)}, capture_output=True, text=True, check=False
-    )
+    monkeypatch.setenv("PATH", str(program("gpuwb").parent))
+    done = subprocess.run([sys.executable, cases / "check"], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "41 of 41 hold\n")
 
 

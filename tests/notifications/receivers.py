@@ -1,10 +1,13 @@
 """Receivers on loopback. Each holds what it is sent to its service's published format."""
 
+import contextlib
 import json
 import socket
 import threading
+import time
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import pytest
 
@@ -46,17 +49,36 @@ def _check_pagerduty(body, headers):
 _CHECKS = {"hook": _check_cloud_event, "slack": _check_slack, "pagerduty": _check_pagerduty, "am": lambda *_: None}
 
 
+class Message(NamedTuple):
+    node: str
+    gpu: int | None
+    # `opened` or `closed`.
+    news: str
+    id: str
+
+
 class Receivers(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, answer_after_s=0):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.base = f"http://127.0.0.1:{self.server_port}"
         self.hook, self.slack = f"{self.base}/hook/{SECRET}", f"slack+{self.base}/slack/{SECRET}"
         self.pagerduty = f"pagerduty://{SECRET}"
         self.taken, self.asked = [], []
+        # A late answer leaves time to kill a sender whose message has arrived.
+        self.answer_after_s = answer_after_s
         # A status and headers with which to refuse.
         self.refusal = None
         self.may_answer = threading.Event()
         self.may_answer.set()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.may_answer.set()
+        self.shutdown()
+        self.server_close()
 
     def got(self, service, about=""):
         found = [(body, headers) for name, body, headers in list(self.taken) if name == service]
@@ -64,13 +86,21 @@ class Receivers(ThreadingHTTPServer):
             _CHECKS[service](body, headers)
         return [body for body, _ in found if about in json.dumps(body)]
 
+    def messages(self, about=""):
+        events = ((event["type"].removeprefix("gpuwb.failure."), event) for event in self.got("hook", about))
+        return [Message(event["data"]["node"], event["data"]["gpu"], news, event["id"]) for news, event in events]
+
     def types(self, node):
-        return [event["type"].removeprefix("gpuwb.failure.") for event in self.got("hook", node)]
+        return [message.news for message in self.messages(node)]
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        # The sender may be killed part-way. A message that is cut off has not been received.
+        with contextlib.suppress(ConnectionError, json.JSONDecodeError):
+            self._take(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+    def _take(self, body):
         self.server.asked.append(self.path)
         status, headers = self.server.refusal or (202, {})
         if not self.server.may_answer.is_set():
@@ -78,6 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if status == 202:
             self.server.taken.append((self.path.split("/")[1], body, self.headers))
+        time.sleep(self.server.answer_after_s)
         self.send_response(status)
         for pair in headers.items():
             self.send_header(*pair)
@@ -91,7 +122,4 @@ class _Handler(BaseHTTPRequestHandler):
 def receivers(monkeypatch):
     with Receivers() as server:
         monkeypatch.setenv("GPUWB_PAGERDUTY_URL", f"{server.base}/pagerduty")
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
-        server.may_answer.set()
-        server.shutdown()

@@ -67,19 +67,25 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def fork_servers():
+    """Gives a context within which processes are forked."""
+
+    @contextlib.contextmanager
+    def in_use():
+        with pytest.MonkeyPatch.context() as patched:
+            if hasattr(os, "pidfd_open") and os.environ.get("PRELOAD") != "no":
+                patched.setenv(preloading.ADDRESS, address)
+                preloading.turn_on(patched.setattr)
+            yield
+
     with preloading.serving() as address:
-        yield address
+        yield in_use
 
 
 @pytest.fixture(scope="module", autouse=True)
 def preloaded(request, fork_servers):
     """But for the folders that test how processes are started and ended."""
-    is_on = hasattr(os, "pidfd_open") and os.environ.get("PRELOAD") != "no"
-    is_on &= request.path.parent.name not in ("runner", "devices", "sandbox", "e2e")
-    with pytest.MonkeyPatch.context() as patched:
-        if is_on:
-            patched.setenv(preloading.ADDRESS, fork_servers)
-            preloading.turn_on(patched.setattr)
+    is_on = request.path.parent.name not in ("runner", "devices", "sandbox", "e2e")
+    with fork_servers() if is_on else contextlib.nullcontext():
         yield is_on
 
 
@@ -120,6 +126,7 @@ def sandbox(sandboxes, preloaded):
 def node(sandbox):
     """Adds nodes to the shared sandbox for the length of one test."""
     from gpuwb.model.gpus.simulated import Fault
+    from gpuwb.model.names import shorten
     from gpuwb.sandbox.fleet import FleetNode
 
     added = []
@@ -135,6 +142,10 @@ def node(sandbox):
     for name in added:
         if sandbox.api.find(f"/api/v1/nodes/{name}", dict):
             sandbox.remove_node(name)
+    if added:
+        # Or each later test of the file would take them into its new history.
+        records = {"labelSelector": f"gpuwb/kind=record,gpuwb/node in ({','.join(map(shorten, added))})"}
+        sandbox.api.send("DELETE", "/api/v1/namespaces/gpuwb/configmaps", query=records)
 
 
 @pytest.fixture
@@ -155,6 +166,8 @@ def browser():
     if program is None:
         unavailable("Chromium is not on PATH")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    # Or each page would have Chromium draw its own toolbar and address bar too.
+    quiet.append("--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=quiet)
 

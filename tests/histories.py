@@ -66,11 +66,11 @@ def _paced(node, index, card):
 
 
 @pytest.fixture(scope="session")
-def record_factory():
+def record_factory(fork_servers):
     faults = (None, Fault.STUCK_BIT, Fault.ECC, Fault.SLOW, Fault.OVERHEATS, Fault.NARROW_LINK)
-    return RecordFactory(
-        ["gst_single", "mem", "bandwidth", "pcie"], [*((H100, fault) for fault in faults), (MI300X, None)]
-    )
+    cards = [*((H100, fault) for fault in faults), (MI300X, None)]
+    with fork_servers():
+        return RecordFactory(["gst_single", "mem", "bandwidth", "pcie"], cards)
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ demo: $(INSTALLED)
 lab: $(INSTALLED)
 	$(BIN)/gpuwb lab
 
-# Three workers keep two cores busy, since many tests wait for a cluster. More would strain the tests' deadlines.
+# Four workers keep two cores busy, since many tests wait for a cluster. More would strain the tests' deadlines.
 test: $(INSTALLED)-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(TESTS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

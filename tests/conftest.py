@@ -126,7 +126,6 @@ def sandbox(sandboxes, preloaded):
 def node(sandbox):
     """Adds nodes to the shared sandbox for the length of one test."""
     from gpuwb.model.gpus.simulated import Fault
-    from gpuwb.model.names import shorten
     from gpuwb.sandbox.fleet import FleetNode
 
     added = []
@@ -142,10 +141,11 @@ def node(sandbox):
     for name in added:
         if sandbox.api.find(f"/api/v1/nodes/{name}", dict):
             sandbox.remove_node(name)
-    if added:
-        # Or each later test of the file would take them into its new history.
-        records = {"labelSelector": f"gpuwb/kind=record,gpuwb/node in ({','.join(map(shorten, added))})"}
-        sandbox.api.send("DELETE", "/api/v1/namespaces/gpuwb/configmaps", query=records)
+    # Or each later test of the file would take them into its new history.
+    results = {"labelSelector": "gpuwb/kind in (record,campaign,entry,failure-log)"}
+    sandbox.api.send("DELETE", "/api/v1/namespaces/gpuwb/configmaps", query=results)
+    for namespace in ("gpuwb", "default"):
+        sandbox.api.send("DELETE", f"/api/v1/namespaces/{namespace}/events")
 
 
 @pytest.fixture

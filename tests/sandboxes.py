@@ -6,7 +6,6 @@ import threading
 import psutil
 
 from gpuwb.cluster.client.api import ApiError, Resource
-from gpuwb.cluster.client.objects import Named
 from gpuwb.errors import GpuwbError
 from gpuwb.sandbox.control import Sandbox
 
@@ -49,10 +48,11 @@ class Sandboxes:
 
     def _objects(self):
         return {
-            path: meta.resource_version
+            path: one | {"metadata": meta | {"resourceVersion": None, "managedFields": None}}
             for resource in self._resources
-            for meta in (one.metadata for one in self._sandbox.api.items(resource.path(), Named, metadata_only=True))
-            if not (path := resource.path(meta.namespace, meta.name)).startswith(_OWN_LEASES)
+            for one in self._sandbox.api.items(resource.path(), dict)
+            if (meta := one["metadata"])
+            if not (path := resource.path(meta.get("namespace"), meta["name"])).startswith(_OWN_LEASES)
         }
 
     def _empty(self):

@@ -20,6 +20,7 @@ _OF_RUNNERS = ("gpuwb.cli.main", "gpuwb.runner.modes.job", "gpuwb.runner.modes.p
 _OF_COMMANDS = (
     *("gpuwb.cli.main", "gpuwb.workbench.facade", "gpuwb.automation.notebooks", "gpuwb.views.html.export"),
     *("kubernetes.config", "papermill.cli", "nbconvert", "ipykernel.kernelapp", "ipykernel.debugger"),
+    *("psutil", "narwhals.stable.v1", "plotly.subplots", "plotly.basedatatypes"),
 )
 _ending = SimpleNamespace(status=1)
 
@@ -109,6 +110,17 @@ def _end_at_once():
     os._exit(_ending.status)
 
 
+def _prepare(modules):
+    for name in modules:
+        importlib.import_module(name)
+    # What each process would otherwise load at its first use: the GPU models' figures, and Typer's validators.
+    importlib.import_module("gpuwb.model.recipes.limits").model_from_label("any")
+    if cli := sys.modules.get("gpuwb.cli.main"):
+        group = sys.modules["typer"].main.get_command(cli.app)
+        group.commands["check"].make_context("check", ["quick"])
+    gc.freeze()
+
+
 _ROLES = {
     "worker": (_OF_WORKERS, _work),
     "runner": (_OF_WORKERS + _OF_RUNNERS, _reap_a_runner),
@@ -122,7 +134,5 @@ if __name__ == "__main__":
         modules, run = _ROLES[role]
         if role == "command":
             atexit.register(_end_at_once)
-        for name in modules:
-            importlib.import_module(name)
-        gc.freeze()
+        _prepare(modules)
         run(socket.socket(fileno=os.dup(0)))

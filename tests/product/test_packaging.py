@@ -41,9 +41,13 @@ def carry_out(lines, folder, environment):
 def test_the_node_image_installs_the_runner_alone_with_its_recipes_and_kernels(tmp_path):
     source, programs = tmp_path / "src", tmp_path / "venv" / "bin"
     source.mkdir()
-    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    # Far quicker than ensurepip, whose pip the first step would replace anyway.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", programs.parent], check=True)
     environment = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     environment |= {"PIP_QUIET": "1", "PIP_COMPILE": "0"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", programs / "python", "install", "pip"], check=True, env=environment
+    )
     # CuPy and cuBLAS are a gigabyte, and the kernels' own tests install CuPy.
     node_steps = [line for line in steps("cuda12") if "--group cuda12" not in line and line not in steps("base")]
     carry_out([*steps("wheel"), *node_steps], source, environment)

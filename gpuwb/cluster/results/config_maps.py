@@ -71,7 +71,8 @@ def change(cluster: Cluster, name: str, kind: str, edit: Callable[[ConfigMap | N
         if (content := edit(stored)) is None:
             return False
         version = {"resourceVersion": stored.metadata.resource_version} if stored else {}
-        body = {"metadata": {"name": name, "labels": {keys.KIND: kind}, **version}, "data": {_KEY: content.decode()}}
+        metadata = {"name": name, "labels": {keys.KIND: kind}, "annotations": {keys.BYTES: str(len(content))}}
+        body = {"metadata": metadata | version, "data": {_KEY: content.decode()}}
         try:
             if stored:
                 cluster.api.patch(cluster.path(CONFIG_MAPS, name), body)

@@ -6,6 +6,7 @@ python -m benchmarks.fleet campaign [NODES]
 
 import json
 import os
+import queue
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,9 @@ from gpuwb.cluster.client.api import EVENTS, JOBS, LEASES, NODES, PODS, Api
 from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.informer import Informer
 from gpuwb.cluster.client.objects import Job, Pod
+from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import JOB_NAME_LABEL, JobPayload, PodSettings, job_manifest
+from gpuwb.cluster.jobs.queries import delete_job
 from gpuwb.cluster.nodes.queries import each_node
 from gpuwb.cluster.nodes.tenants import Tenants
 from gpuwb.cluster.results.record_store import deposit
@@ -166,8 +169,13 @@ def _assignments(cluster: Cluster, name: str) -> list[JobPayload]:
     return [Launcher(cluster, plan, None).payload(step, None) for step in plan.steps]
 
 
+def _create_job(cluster: Cluster, payload: JobPayload) -> None:
+    manifest = job_manifest(payload, PodSettings(image="any"), {"nvidia.com/gpu": 8}, fleet_objects.TOLERATIONS)
+    cluster.api.create(cluster.path(JOBS), manifest)
+
+
 def _bare_jobs(cluster: Cluster, assignments: list[JobPayload]) -> None:
-    settings, left, finished = PodSettings(image="any"), {item.job for item in assignments}, threading.Event()
+    left, finished = {item.job for item in assignments}, threading.Event()
 
     def on_job(job: Job, _: bool) -> None:
         if job.status.succeeded:
@@ -176,9 +184,39 @@ def _bare_jobs(cluster: Cluster, assignments: list[JobPayload]) -> None:
             finished.set()
 
     Informer(cluster.api, cluster.path(JOBS), Job, on_job).start()
-    manifests = (job_manifest(item, settings, {"nvidia.com/gpu": 8}, fleet_objects.TOLERATIONS) for item in assignments)
-    _in_parallel(lambda manifest: cluster.api.create(cluster.path(JOBS), manifest), manifests)
+    _in_parallel(lambda payload: _create_job(cluster, payload), assignments)
     finished.wait()
+
+
+def _bare_writes(cluster: Cluster, assignments: list[JobPayload]) -> None:
+    """What any campaign must write for each node, with nothing planned, checked, read back or stored."""
+    left, deleted = {item.job for item in assignments}, queue.SimpleQueue[Future[None]]()
+
+    def start(payload: JobPayload) -> None:
+        leases.acquire(cluster, payload)
+        _create_job(cluster, payload)
+
+    def on_pod(pod: Pod, _: bool) -> None:
+        if pod.finished and (job := pod.metadata.labels[JOB_NAME_LABEL]) in left:
+            left.remove(job)
+            deleted.put(pool.submit(delete_job, cluster, job))
+
+    with ThreadPoolExecutor(8) as pool:
+        Informer(cluster.api, cluster.path(PODS), Pod, on_pod).start()
+        _in_parallel(start, assignments)
+        for _ in assignments:
+            deleted.get().result()
+
+
+def _writes_seconds(count: int) -> float:
+    with empty_sandbox() as sandbox:
+        add_nodes(sandbox.api, count)
+        cluster = Cluster(sandbox.api, "gpuwb")
+        assignments = _assignments(cluster, "bench")
+        _InstantAgent(cluster, {item.job: item for item in assignments})
+        seconds = _timed(lambda: _bare_writes(cluster, assignments))
+    print(f"{count} bare Jobs, each with its Lease, record and deletion: {seconds:.1f} s", flush=True)
+    return seconds
 
 
 def _bare_seconds(count: int) -> float:
@@ -205,10 +243,11 @@ def _campaign_seconds(count: int) -> float:
 
 def campaign(count: int = 2000) -> None:
     # The order is balanced against drift.
-    bare, *ours, bare_again = (
-        run(count) for run in (_bare_seconds, _campaign_seconds, _campaign_seconds, _bare_seconds)
-    )
-    print(f"ratio of the means {sum(ours) / (bare + bare_again):.2f} (target: 1.2)")
+    runs, seconds = (_bare_seconds, _writes_seconds, _campaign_seconds), Counter[object]()
+    for run in (*runs, *reversed(runs)):
+        seconds[run] += run(count)
+    bare, writes, ours = map(seconds.__getitem__, runs)
+    print(f"ratio of the means {ours / bare:.2f} (target: 1.2); of the writes alone {writes / bare:.2f}")
     _campaign_seconds(count // 4)
 
 

@@ -26,6 +26,7 @@ os.environ.setdefault("GOMAXPROCS", "1")
 os.environ.setdefault("GOGC", "400")
 # As the command does.
 gc.set_threshold(50_000)
+sys.modules.setdefault("rfc3987_syntax", None)
 
 # The slowest folders go first, so that no worker is left alone with a long file at the end.
 FIRST = (

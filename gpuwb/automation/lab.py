@@ -14,6 +14,11 @@ from gpuwb.errors import UsageError
 from gpuwb.files.places import shipped
 
 _FOLDER_OPTIONS = ("--notebook-dir", "--ServerApp.root_dir")
+# `-m jupyterlab`, less jsonschema's optional grammar of IRIs, which would add a second to its start.
+_JUPYTERLAB = (
+    "import runpy, sys; sys.modules['rfc3987_syntax'] = None; "
+    "runpy.run_module('jupyterlab', run_name='__main__', alter_sys=True)"
+)
 
 
 def copy_notebooks() -> Path:
@@ -76,4 +81,4 @@ def _command(folder: Path, arguments: Sequence[str]) -> list[str]:
     ours = [f"{names[0]}={value}" for value, names in defaults if given.isdisjoint(names)]
     # Jupyter refuses root unless told, and containers and CI machines often have no other user.
     as_root = ["--allow-root"] if os.geteuid() == 0 else []
-    return [sys.executable, "-m", "jupyterlab", *ours, *as_root, *arguments]
+    return [sys.executable, "-c", _JUPYTERLAB, *ours, *as_root, *arguments]

@@ -111,6 +111,8 @@ def _end_at_once():
 
 
 def _prepare(modules):
+    # As the command does.
+    sys.modules["rfc3987_syntax"] = None
     for name in modules:
         importlib.import_module(name)
     # What each process would otherwise load at its first use: the GPU models' figures, and Typer's validators.

@@ -73,12 +73,12 @@ def fork_servers():
     @contextlib.contextmanager
     def in_use():
         with pytest.MonkeyPatch.context() as patched:
-            if hasattr(os, "pidfd_open") and os.environ.get("PRELOAD") != "no":
+            if address:
                 patched.setenv(preloading.ADDRESS, address)
                 preloading.turn_on(patched.setattr)
             yield
 
-    with preloading.serving() as address:
+    with preloading.serving() if preloading.is_wanted() else contextlib.nullcontext() as address:
         yield in_use
 
 

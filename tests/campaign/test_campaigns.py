@@ -1,6 +1,8 @@
 """What a campaign finds, and what it tells the cluster."""
 
+import contextlib
 import json
+import os
 import subprocess
 from datetime import UTC, datetime
 
@@ -61,6 +63,12 @@ def test_an_earlier_whole_run_numbers_the_gpus_of_a_later_partial_one(wb, sandbo
     assert by_gpu(wb.test("mem", nodes=name).wait(), "verdict") == [(0, "skipped"), (1, "pass"), (2, "fail")]
 
 
+def leads_a_session(process):
+    """A worker does, and the tests' fork server does not."""
+    with contextlib.suppress(ProcessLookupError):
+        return os.getsid(process.pid) == process.pid
+
+
 def test_amds_label_event_and_pipeline_work_and_a_hung_gpu_times_out(wb, sandbox, programs, node, view):
     if programs.kubectl is None:
         unavailable("there is no kubectl")
@@ -69,7 +77,7 @@ def test_amds_label_event_and_pipeline_work_and_a_hung_gpu_times_out(wb, sandbox
     name = node(model=MI300X, faults={1: "hang"})
     campaign = wb.test("gst_single", nodes=name, timeout=12)
     runner = psutil.Process(view.under_test(name))
-    processes = [runner, *wait_for(lambda: runner.children(recursive=True))]
+    processes = [runner, *wait_for(lambda: list(filter(leads_a_session, runner.children(recursive=True))))]
 
     def shell(line):
         line = line.replace("kubectl", str(programs.kubectl))

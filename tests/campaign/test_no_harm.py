@@ -230,6 +230,18 @@ def test_under_mps_each_container_asks_for_one_share_and_all_are_held(wb, node, 
     assert verdicts(campaign.wait()) == ["timeout"]
 
 
+def test_a_campaign_of_the_same_name_in_another_namespace_is_waited_for(wb, node, view):
+    name, other = node(gpus=1, faults={0: "hang"}), gpuwb.connect(namespace=f"team-{secrets.token_hex(3)}")
+    other.install()
+    first = wb.test("mem", nodes=name, campaign="nightly")
+    view.under_test(name)
+    view.sandbox.set_fault(name, 0, None)
+    second = other.test("mem", nodes=name, campaign="nightly")
+    wait_for(lambda: "another test is running" in str(second.progress().to_dict("records")))
+    first.cancel()
+    assert verdicts(second.wait()) == ["pass"]
+
+
 def test_a_test_pod_that_will_not_die_is_named_and_not_waited_for(wb, node, tenant, view):
     name = node(gpus=1)
     stuck = tenant(name, gpus=0).running()

@@ -47,17 +47,19 @@ def test_two_clients_of_one_campaign_repeat_no_node(wb, node, view):
     view.assert_clean(*names)
 
 
-def test_a_node_whose_clock_is_behind_still_fails_after_a_release(wb, sandbox, node):
+def test_a_node_whose_clock_is_behind_still_fails_after_a_release(wb, sandbox, node, tmp_path):
     name = node(gpus=1, faults={0: "stuck-bit"})
     wb.test("mem", nodes=name).wait()
     wb.release(name, reason="reseated")
     # The agent puts this folder first on each test pod's module path.
     clock = sandbox.kubeconfig.with_name("absent-modules") / "sitecustomize.py"
-    clock.write_text("import datetime, time_machine; time_machine.travel(datetime.timedelta(days=-10)).start()")
+    travel = "import datetime, time_machine; time_machine.travel(datetime.timedelta(days=-10)).start()"
+    clock.write_text(f"{travel}; open({str(tmp_path / 'travelled')!r}, 'w')")
     try:
         wb.test("mem", nodes=name).wait()
     finally:
         clock.unlink()
+    assert (tmp_path / "travelled").exists()
     assert wb.nodes().set_index("node").loc[name, "verdict"] == "fail"
     assert wb.fleet_report().table().query("node == @name")["state"].iloc[0] == "new"
 

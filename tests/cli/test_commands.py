@@ -14,6 +14,7 @@ import pytest
 import typer
 
 from gpuwb.cli.main import app
+from tests import preloading
 from tests.commands import command, gpuwb, refusal, rows
 from tests.configs import config
 from tests.in_process import called, listed, refused
@@ -217,6 +218,7 @@ def test_the_demo_finds_just_the_planted_faults_and_stops_what_it_started(reques
         request.getfixturevalue("programs")
     else:
         environment |= {"PATH": str(tmp_path), "XDG_CACHE_HOME": "/dev/null/cache"}
+        environment.pop(preloading.ADDRESS, None)
     done = gpuwb("demo", "--report", "demo.html", "-o", "json", env=environment)
     found = json.loads(done.stdout)
     failed = [(row["node"], row["gpu"]) for row in found if row["verdict"] == "fail"]
@@ -231,8 +233,13 @@ def test_the_demo_finds_just_the_planted_faults_and_stops_what_it_started(reques
     assert "Simulated." in (tmp_path / "demo.html").read_text()
 
     def survivors():
-        everyone = psutil.process_iter(["environ"])
-        return [item for item in everyone if (item.info["environ"] or {}).get("DEMO_MARK") == str(tmp_path)]
+        """A forked process shows its server's environment, and is known by its folder."""
+        others = (item for item in psutil.process_iter(["environ", "cwd"]) if item.pid != os.getpid())
+        return [
+            item
+            for item in others
+            if str(tmp_path) in (item.info["cwd"], (item.info["environ"] or {}).get("DEMO_MARK"))
+        ]
 
     wait_for(lambda: not survivors(), timeout=10)
 

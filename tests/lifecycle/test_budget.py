@@ -67,3 +67,11 @@ def test_a_campaign_warns_before_it_adds_more_where_it_may_not_remove(wb, node, 
 def test_a_budget_that_is_no_size_is_refused(wb, node, monkeypatch, text):
     monkeypatch.setenv("GPUWB_ETCD_BUDGET", text)
     assert "etcd_budget must be a size such as 256Mi" in refused("run", "mem", "--node", node())
+
+
+def test_records_of_the_last_release_state_no_size_and_are_sampled(wb, node, view):
+    before, sizes = used(wb), range(9_000, 11_000, 20)
+    for size in sizes:
+        metadata = {"name": f"record-{size}", "labels": {"gpuwb/kind": "record"}}
+        view.api.create(view.path("configmaps"), {"metadata": metadata, "binaryData": {"record.json.gz": bytes(size)}})
+    assert sum(sizes) < used(wb) - before < 1.1 * sum(sizes)

@@ -28,6 +28,15 @@ exec "{python}" -S -P -c 'import sys; sys.path.append("{here}"); import client; 
 """
 
 
+def is_wanted():
+    """An old kernel, or a container's seccomp profile, refuses the call by which a server follows its children."""
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+    except (AttributeError, OSError):
+        return False
+    return os.environ.get("PRELOAD") != "no"
+
+
 @contextlib.contextmanager
 def serving():
     """Gives the address at which the servers are to be had. Beside it are wrappers of `gpuwb` and `papermill`."""
@@ -35,10 +44,14 @@ def serving():
         for name in ("gpuwb", "papermill"):
             Path(folder, name).write_text(_WRAPPER.format(python=sys.executable, here=_HERE, name=name))
             Path(folder, name).chmod(0o700)
-        listener.bind(f"{folder}/socket")
+        # A socket's path has about 100 bytes at most, and the folder for temporary files may have more.
+        opened = os.open(folder, os.O_PATH)
+        address = f"/proc/{os.getpid()}/fd/{opened}/socket"
+        listener.bind(address)
         listener.listen()
         threading.Thread(target=_hand_out, args=(listener, dict(os.environ)), daemon=True).start()
-        yield f"{folder}/socket"
+        yield address
+        os.close(opened)
 
 
 def _hand_out(listener, environment):

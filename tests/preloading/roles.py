@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 from tests.preloading import KERNEL, SUPERVISOR, WORKER, Forked, forking_workers, server_of, turn_on, with_popen
@@ -71,7 +72,8 @@ def _supervise():
 
     def popen(arguments, **options):
         module_path = options["env"].get("PYTHONPATH", "") if options["env"] else ""
-        if "absent-modules" in module_path and "check" in arguments and "-c" in arguments:
+        is_customized = any(Path(folder, "sitecustomize.py").exists() for folder in module_path.split(os.pathsep))
+        if "absent-modules" in module_path and "check" in arguments and "-c" in arguments and not is_customized:
             environment = tuple((os.environ | {"PYTHONPATH": module_path}).items())
             return Forked(server_of("runner", environment), arguments, **options)
         return subprocess.Popen(arguments, **options)

@@ -10,25 +10,28 @@ import socket
 
 
 def serve(requests):
-    """Returns only in a child, with its arguments. Once nobody can ask, it ends, and its children with it."""
-    children = {}
+    """Returns only in a child, with its arguments. It ends once nobody can ask, and a child once nobody waits."""
+    children, awaited = {}, {}
     while True:
-        ready = select.select([requests, *children], [], [])[0][0]
+        ready = select.select([requests, *children, *awaited], [], [])[0][0]
+        if ready in awaited:
+            _hang_up(awaited.pop(ready))
+            continue
         if ready in children:
             pid, news = children.pop(ready)
+            awaited.pop(news, None)
             with news, contextlib.suppress(OSError):
                 news.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             os.close(ready)
             continue
         request, files, _, _ = socket.recv_fds(requests, 1 << 20, 8)
         if not request:
-            for pid, _ in children.values():
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)
+            for pid in awaited.values():
+                _hang_up(pid)
             os._exit(0)
         news = socket.socket(fileno=files.pop(0))
         if pid := os.fork():
-            children[os.pidfd_open(pid)] = pid, news
+            children[os.pidfd_open(pid)], awaited[news] = (pid, news), pid
             for file in files:
                 os.close(file)
             continue
@@ -37,6 +40,12 @@ def serve(requests):
         for one in (requests, news, *(news for _, news in children.values())):
             one.detach()
         return _become(*pickle.loads(request), files)
+
+
+def _hang_up(pid):
+    """On this signal a command ends its kernel, and a pod's reaper its whole tree."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGHUP)
 
 
 def _become(arguments, environment, folder, numbers, files):

@@ -44,11 +44,10 @@ class Cache:
             )
 
         ours = {"labelSelector": f"{keys.CAMPAIGN}={plan.campaign}"}
-        others = {"labelSelector": f"{keys.CAMPAIGN}!={plan.campaign}"}
         one_node = f"metadata.name={plan.steps[0].node}" if len(plan.steps) == 1 else None
         self._informers = [
             informer(NODES.path(), Node, self._on_node, {"fieldSelector": one_node}),
-            informer(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED, **others}),
+            informer(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED}),
             informer(cluster.path(LEASES), Lease, self._on_lease, {"labelSelector": TESTS}),
             informer(cluster.path(JOBS), Job, self._on_job, ours),
             informer(cluster.path(PODS), Pod, self._on_test_pod, {"labelSelector": TESTS}),
@@ -121,8 +120,6 @@ class Cache:
 
     def _on_test_pod(self, pod: Pod, deleted: bool) -> None:
         job = pod.metadata.labels.get(JOB_NAME_LABEL, "")
-        if job in self._node_of:
-            self.tenants.update(pod, deleted)
         if deleted and job not in self._node_of:
             self.pods.pop(job, None)
         else:

@@ -152,6 +152,7 @@ class CampaignController(Execution):
 
     def _drive(self) -> None:
         changed, ticked, revisited = set(self._waiting), 0.0, 0.0
+        put_off: set[str] = set()
         while self._waiting or self._requests.in_flight or (self._active and not self._detach):
             if self._abandoned:
                 raise ClusterError("this client has left the campaign")
@@ -163,7 +164,10 @@ class CampaignController(Execution):
                     changed |= self._active.keys()
                 self._tick()
                 changed |= {name for name, node in self._active.items() if node.is_ending}
-            for name in changed:
+            due = changed | put_off
+            # A change during a request about the node is followed once that has been answered.
+            put_off = {name for name in due if name in self._active and self._active[name].occupied}
+            for name in due:
                 self._adopt(name)
                 self._observe(name)
             self._start_more(changed)
@@ -304,6 +308,8 @@ class CampaignController(Execution):
         pod, exists = self._cache.pods.get(lease.spec.holder_identity if lease else "", (None, False))
         if lease and is_due and not (pod and exists and is_running(pod)):
             self._submit(node, lambda: collect_lease(self._cluster, lease))
+            # To the back, or many such nodes would keep the queue full before an idle one is reached.
+            self._waiting[node.step.node] = self._waiting.pop(node.step.node)
 
     def _launch(self, node: NodeState, launch: Callable[[], Any]) -> None:
         def launched(outcome: JobPayload | Queued | list[Record]) -> None:

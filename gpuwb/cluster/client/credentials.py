@@ -80,6 +80,8 @@ def _from_kubeconfig(paths: str, context: str | None) -> Credentials:
         if refused:
             _, settings = _load_kubeconfig(paths, name)
             authorization_at.cache_clear()
+            # Another thread may cache the refused token again.
+            return authorization_at.__wrapped__(0)
         return authorization_at(int(time.monotonic()))
 
     # The client renews a token minutes before it expires, and asking it costs as much as a request.

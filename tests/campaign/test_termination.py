@@ -89,3 +89,18 @@ def test_a_sidecars_trouble_stops_no_test_that_is_running(phase, key, reason):
 def test_only_a_runtime_that_tried_the_gpu_has_looked_for_it(message, at_device):
     ending = termination_of(ended(128, "StartError", message))
     assert (ending.verdict, ending.at_device) == ("error", at_device)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_waited_for"),
+    [
+        ("0/3 nodes are available: 3 node(s) didn't satisfy plugin(s) [NodeAffinity].", True),
+        ("no nodes available to schedule pods", True),
+        ("0/3 nodes are available: 1 Insufficient cpu, 2 node(s) didn't satisfy plugin(s) [NodeAffinity].", False),
+        ("0/1 nodes are available: 1 node(s) didn't match Pod's node affinity/selector.", False),
+    ],
+)
+def test_a_scheduler_that_has_not_seen_the_node_yet_is_given_time(message, is_waited_for):
+    status = {"conditions": [{"type": "PodScheduled", "status": "False", "message": message}]}
+    assert (termination_of(status, minutes=1) is None) == is_waited_for
+    assert termination_of(status, minutes=2).verdict == "skipped"

@@ -1,5 +1,6 @@
 """Why a test's Job is over or can get no further. None of these causes is a GPU's fault."""
 
+import re
 from datetime import datetime
 
 from msgspec import Struct
@@ -16,6 +17,11 @@ from gpuwb.model.results.verdicts import Verdict
 LEASE_ALONE_S = 10
 # Long enough for the previous pod's GPUs to come free. Tenants are waited for before the Job is made.
 _UNSCHEDULED_S = 15
+# The scheduler's watches back off for up to a minute after the API server has been away, and it then lacks new nodes.
+_NODE_UNSEEN_S = 90
+_NODE_UNSEEN = re.compile(
+    r"no nodes available|0/(\d+) nodes are available: \1 node\(s\) didn't satisfy plugin\(s\) \[NodeAffinity\]"
+)
 _SUSPENDED_S = 30
 _NO_POD_S = 300
 _OVERDUE_S = 30
@@ -192,7 +198,8 @@ def _stuck(pod: Pod, node: Node, now: datetime) -> TerminationReason | None:
     if pod.metadata.deletion_timestamp:
         return TerminationReason(Verdict.INTERRUPTED, "the test's pod was deleted")
     unscheduled = condition(pod.status.conditions, "PodScheduled", "False")
-    if unscheduled and _age(unscheduled.last_transition_time or pod.metadata.creation_timestamp, now) > _UNSCHEDULED_S:
+    patience_s = _NODE_UNSEEN_S if unscheduled and _NODE_UNSEEN.match(unscheduled.message) else _UNSCHEDULED_S
+    if unscheduled and _age(unscheduled.last_transition_time or pod.metadata.creation_timestamp, now) > patience_s:
         cause = unscheduled.message.partition(" preemption:")[0]
         return TerminationReason(
             Verdict.SKIPPED, f"the scheduler cannot place the test: {cause}", "Test again when the node is idle."

@@ -181,9 +181,10 @@ class Notify(Plain):
         opened = self._receiver.messages()
         if failed:
             workbench.release([name for name, _ in failed], notify=self._receiver.hook)
-        closed = self._receiver.messages()[len(opened) :]
-        # A duplicate has the same id, and so is the same message.
-        duplicates = len(opened) - len(set(opened))
+        told = self._receiver.messages()
+        closed = [message for message in told if message not in opened]
+        # A duplicate has the same id, and so is the same message. It may be sent as late as the release.
+        duplicates = len(told) - len(closed) - len(set(opened))
         self.counts.update({"failures told": len(set(opened)), "duplicates": duplicates})
         if duplicates > ("client" in killer.kills):
             yield f"{duplicates} duplicates, and {killer.kills.count('client')} senders killed"

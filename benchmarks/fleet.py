@@ -208,33 +208,32 @@ def _bare_writes(cluster: Cluster, assignments: list[JobPayload]) -> None:
             deleted.get().result()
 
 
-def _writes_seconds(count: int) -> float:
+@contextmanager
+def _fleet(count: int, *, with_records: bool) -> Iterator[tuple[Cluster, list[JobPayload]]]:
     with empty_sandbox() as sandbox:
         add_nodes(sandbox.api, count)
         cluster = Cluster(sandbox.api, "gpuwb")
         assignments = _assignments(cluster, "bench")
-        _InstantAgent(cluster, {item.job: item for item in assignments})
-        seconds = _timed(lambda: _bare_writes(cluster, assignments))
-    print(f"{count} bare Jobs, each with its Lease, record and deletion: {seconds:.1f} s", flush=True)
-    return seconds
+        _InstantAgent(cluster, {item.job: item for item in assignments} if with_records else {})
+        yield cluster, assignments
 
 
 def _bare_seconds(count: int) -> float:
-    with empty_sandbox() as sandbox:
-        add_nodes(sandbox.api, count)
-        cluster = Cluster(sandbox.api, "gpuwb")
-        assignments = _assignments(cluster, "bench")
-        _InstantAgent(cluster, {})
+    with _fleet(count, with_records=False) as (cluster, assignments):
         seconds = _timed(lambda: _bare_jobs(cluster, assignments))
     print(f"{count} bare Jobs: {seconds:.1f} s", flush=True)
     return seconds
 
 
+def _writes_seconds(count: int) -> float:
+    with _fleet(count, with_records=True) as (cluster, assignments):
+        seconds = _timed(lambda: _bare_writes(cluster, assignments))
+    print(f"{count} bare Jobs, each with its Lease, record and deletion: {seconds:.1f} s", flush=True)
+    return seconds
+
+
 def _campaign_seconds(count: int) -> float:
-    with empty_sandbox() as sandbox:
-        add_nodes(sandbox.api, count)
-        cluster = Cluster(sandbox.api, "gpuwb")
-        _InstantAgent(cluster, {item.job: item for item in _assignments(cluster, "bench")})
+    with _fleet(count, with_records=True):
         printed = subprocess.check_output([sys.executable, "-m", "benchmarks.fleet", "campaign-once"])
     seconds, calls = json.loads(printed)
     print(f"campaign over {count} nodes: {seconds:.1f} s, {sum(calls.values())} calls: {calls}", flush=True)

@@ -68,11 +68,8 @@ class Sandboxes:
 
     def _delete(self, paths):
         api = self._sandbox.api
-        for collection in {path.rpartition("/")[0] for path in paths} - {
-            one.rpartition("/")[0] for one in self._at_first
-        }:
-            if collection.endswith("/events"):
-                api.send("DELETE", collection)
+        for events in {path.rpartition("/")[0] for path in paths if "/events/" in path}:
+            api.send("DELETE", events)
         for path in sorted(path for path in paths if "/events/" not in path):
             collection, _, name = path.rpartition("/")
             if collection == "/api/v1/nodes":

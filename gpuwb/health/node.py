@@ -1,5 +1,6 @@
 """One node's health: its cards, with what the exporter and the API say of each."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -161,9 +162,11 @@ def _unobserved(node: GpuNode, why: HealthFinding, running: Sequence[Pod]) -> No
     return NodeHealth(node=name, gpus=tuple(gpus), problems=(f"{why.source}: {why.text}",))
 
 
-def _unlisted(node: GpuNode, exported: list[Observation]) -> list[Gpu]:
+def _unlisted(node: GpuNode, exported: list[Observation]) -> Sequence[Gpu]:
     """The cards that the exporter's page lacks: those that tests have seen, then bare slots."""
     unlisted = list(status_of(node.source).gpus) if node.sharing != "mig" else []
+    if node.gpus and not (exported or unlisted):
+        return _slots(min(node.gpus, _MOST_CARDS), node.vendor, node.model)
     for card in exported:
         tested = [gpu for gpu in unlisted if identity.matches(card.gpu, replace(gpu, index=None))]
         if len(tested) == 1:
@@ -181,6 +184,11 @@ def _unlisted(node: GpuNode, exported: list[Observation]) -> list[Gpu]:
     else:
         gpus = [Gpu()] * missing
     return [replace(gpu, vendor=node.vendor, model=node.model) for gpu in gpus]
+
+
+@functools.lru_cache(64)
+def _slots(count: int, vendor: str, model: str | None) -> tuple[Gpu, ...]:
+    return tuple(Gpu(index=index, vendor=vendor, model=model) for index in range(count))
 
 
 def _with_unlisted(node: GpuNode, exported: list[Observation]) -> list[Observation]:

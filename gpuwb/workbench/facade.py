@@ -39,7 +39,7 @@ from gpuwb.workbench.handles.campaigns import Campaign, Plan, cancelling, stored
 from gpuwb.workbench.handles.launch import Launch
 from gpuwb.workbench.handles.results import Result
 from gpuwb.workbench.measurements import Measuring
-from gpuwb.workbench.nodes import node_rows
+from gpuwb.workbench.nodes import node_table
 from gpuwb.workbench.offline import case_frame
 from gpuwb.workbench.options.campaign import Nodes, chosen_nodes, load_config, parse_options, request_for
 from gpuwb.workbench.options.connection import Connection
@@ -84,10 +84,7 @@ class Workbench(Analyses, Consoles, Diagnosis, Guarding, Measuring, Upkeep):
 
     def nodes(self, selector: str | None = None) -> pd.DataFrame:
         """A row for each GPU node, with the status of its worst GPU."""
-        cluster = self._connection.cluster
-        nodes = list(queries.gpu_nodes(cluster.api, selector))
-        rows = node_rows(self._connection, nodes, pods_for_health(cluster.api, nodes))
-        return frame((row for row, _ in rows), queries.NODE_COLUMNS)
+        return node_table(self._connection, selector)
 
     def gpus(self, selector: str | None = None, *, device: str = "cuda") -> pd.DataFrame:
         """A row for each GPU, with its status. `device` is for this machine."""

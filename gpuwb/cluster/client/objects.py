@@ -41,7 +41,10 @@ class Condition(_Part, frozen=True):
 
 
 def condition(conditions: tuple[Condition, ...], kind: str, status: str = "True") -> Condition | None:
-    return next((item for item in conditions if item.type == kind and item.status == status), None)
+    for item in conditions:
+        if item.type == kind and item.status == status:
+            return item
+    return None
 
 
 class NodeSpec(_Part, frozen=True):

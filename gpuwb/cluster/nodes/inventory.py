@@ -208,7 +208,7 @@ def pool_of(node: Node) -> str | None:
 
 
 def gpu_quantities(resources: Quantities) -> dict[str, int]:
-    return {name: quantities.count(value) for name, value in resources.items() if _is_gpu_resource(name)}
+    return {name: quantities.count(resources[name]) for name in filter(_is_gpu_resource, resources)}
 
 
 def describe(node: Node) -> GpuNode | None:
@@ -271,7 +271,10 @@ def _count(label: str | None) -> int:
 
 
 def _first(labels: Mapping[str, str], names: tuple[str, ...]) -> str | None:
-    return next(filter(None, map(labels.get, names)), None)
+    for name in names:
+        if value := labels.get(name):
+            return value
+    return None
 
 
 def _machine_family(labels: Mapping[str, str]) -> str:
@@ -307,7 +310,7 @@ def _sharing(labels: Mapping[str, str], capacity: Mapping[str, int]) -> tuple[st
     product = labels.get("nvidia.com/gpu.product", "")
     stated = _first(labels, ("cloud.google.com/gke-max-shared-clients-per-gpu", "nvidia.com/gpu.replicas"))
     replicas = max(1, _count(stated))
-    if _is_mig_single(labels) or "\nnvidia.com/mig-" in "\n".join(["", *capacity, *labels]):
+    if _is_mig_single(labels) or _has_mig_profile((*capacity, *labels)):
         return "mig", replicas
     partition = labels.get("amd.com/compute-memory-partition", "spx")
     if not partition.startswith("spx") or any(map(_PARTITION_RESOURCE.match, capacity)):
@@ -320,6 +323,12 @@ def _sharing(labels: Mapping[str, str], capacity: Mapping[str, int]) -> tuple[st
         return "mps", replicas
     is_shared = strategy not in (None, "none") or product.endswith("-SHARED") or "nvidia.com/gpu.shared" in capacity
     return "time-slicing" if is_shared or replicas > 1 else "none", replicas
+
+
+@functools.lru_cache(64)
+def _has_mig_profile(names: tuple[str, ...]) -> bool:
+    """Cached, since a pool's nodes have the same hundred label keys."""
+    return any(name.startswith("nvidia.com/mig-") for name in names)
 
 
 def _is_mig_single(labels: Mapping[str, str]) -> bool:

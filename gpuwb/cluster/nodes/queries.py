@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -45,7 +46,8 @@ def each_node(api: Api, selector: str | None = None) -> Iterator[Node]:
 def _with_shared_labels(node: Node) -> Node:
     """A pool's nodes have the same hundred label keys, whose copies would be a quarter of a listing's memory."""
     labels = node.metadata.labels
-    force_setattr(node.metadata, "labels", dict(zip(_shared(tuple(labels)), labels.values(), strict=True)))
+    shared = zip(_shared(tuple(labels)), map(sys.intern, labels.values()), strict=True)
+    force_setattr(node.metadata, "labels", dict(shared))
     return node
 
 

@@ -33,7 +33,7 @@ def gpu_requests(pod: Pod) -> dict[str, int]:
             running[name] = running.get(name, 0) + count
     for name, count in starting.items():
         running[name] = max(running.get(name, 0), count)
-    return {name: count for name, count in running.items() if count}
+    return running if all(running.values()) else {name: count for name, count in running.items() if count}
 
 
 def gpu_count(pod: Pod) -> int:
@@ -44,11 +44,16 @@ def is_test(pod: Pod) -> bool:
     return pod.metadata.labels.get(keys.KIND) == "test"
 
 
+class _Holder(msgspec.Struct, frozen=True, gc=False):
+    pod: Pod
+    requests: dict[str, int]
+
+
 class Tenants:
     """The unfinished pods that request GPUs, and our tests, by node."""
 
     def __init__(self, pods: Iterable[Pod] = ()) -> None:
-        self._on: dict[str, dict[str, tuple[Pod, dict[str, int]]]] = {}
+        self._on: dict[str, dict[str, _Holder]] = {}
         self._waiting: dict[str, tuple[Pod, dict[str, int], bytes]] = {}
         # By node and UID, the names of the pods that have ResourceClaims, of whatever devices.
         self._claiming: dict[str, dict[str, str]] = {}
@@ -69,7 +74,7 @@ class Tenants:
         if deleted or pod.finished or not (requests or is_test(pod)):
             return
         if spec.node_name:
-            self._on.setdefault(spec.node_name, {})[uid] = pod, requests
+            self._on.setdefault(spec.node_name, {})[uid] = _Holder(pod, requests)
         elif not is_test(pod) and pod.metadata.deletion_timestamp is None and not _is_parked(pod):
             demands = (
                 sorted(requests.items()),
@@ -81,13 +86,14 @@ class Tenants:
             self._waiting[uid] = pod, requests, msgspec.json.encode((demands, pod.status.nominated_node_name))
 
     def holders(self, node: str) -> list[Pod]:
-        return [pod for pod, _ in self._on.get(node, {}).values()]
+        return [holder.pod for holder in self._on.get(node, {}).values()]
 
-    def in_use(self, node: str, *, with_tests: bool = False) -> Counter[str]:
+    def in_use(self, node: str) -> Counter[str]:
+        """By tenants, and not by our tests."""
         used: Counter[str] = Counter()
-        for pod, requests in self._on.get(node, {}).values():
-            for name, count in requests.items() if with_tests or not is_test(pod) else ():
-                used[name] += count
+        for holder in self._on.get(node, {}).values():
+            if not is_test(holder.pod):
+                used.update(holder.requests)
         return used
 
     def users(self, node: GpuNode) -> list[str]:
@@ -99,7 +105,7 @@ class Tenants:
         if self.why_unknown(node):
             return None
         claimed = sum(bool(gpu.holders) for gpu in node.source.dra.gpus) if node.source.dra else 0
-        return claimed + self.in_use(node.name, with_tests=True).total()
+        return claimed + sum(sum(holder.requests.values()) for holder in self._on.get(node.name, {}).values())
 
     def why_unknown(self, node: GpuNode) -> str | None:
         """Where not even the slices may be read, a node is still known to be free of claims if no pod on it has one."""

@@ -64,7 +64,10 @@ class GpuHealth(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def next_step(self) -> str:
-        return next((finding.next_step for finding in self.findings if finding.next_step), "")
+        for finding in self.findings:
+            if finding.next_step:
+                return finding.next_step
+        return ""
 
 
 class NodeHealth(Struct, frozen=True, kw_only=True, gc=False):

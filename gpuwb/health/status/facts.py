@@ -45,6 +45,8 @@ class GpuFacts(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def not_retested(self) -> list[OpenFinding]:
+        if not self.failures:
+            return []
         return _latest([failure for failure, outcome in self.failures if not (outcome.is_open or outcome.is_retested)])
 
     @property

@@ -41,7 +41,7 @@ class RunningLabels(Struct, frozen=True):
     labels: tuple[str, ...]
 
 
-class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeTestStatus(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     cards: dict[str, Card] = {}
     # How many GPUs the node should have.
     count: DeviceCount = 0

@@ -46,7 +46,7 @@ from gpuwb.sandbox.control_plane.programs import find_programs
 from gpuwb.workbench.options.campaign import request_for
 
 _RESOURCES = {"nodes": NODES, "pods": PODS, "events": EVENTS}
-_METHODS = ("raw fetch", "gpuwb", "typed models", "kubectl")
+_METHODS = ("raw fetch", "raw, gzip", "gpuwb", "typed models", "kubectl")
 
 
 @contextmanager
@@ -111,6 +111,10 @@ def list_once(kind: str, method: str) -> None:
             pass
         return 0
 
+    def compressed(kind: str) -> int:
+        api.send("GET", _RESOURCES[kind].path())
+        return 0
+
     def by_models(kind: str) -> int:
         return len(pd.DataFrame((item.metadata.name, item.metadata.creation_timestamp) for item in typed[kind]().items))
 
@@ -119,7 +123,7 @@ def list_once(kind: str, method: str) -> None:
         return len(pd.DataFrame((item["metadata"]["name"], item["metadata"]["creationTimestamp"]) for item in items))
 
     ours = {"nodes": workbench.nodes, "pods": workbench.pods, "events": workbench.kubernetes_events}
-    peers = {"raw fetch": raw, "typed models": by_models, "kubectl": by_kubectl}
+    peers = {"raw fetch": raw, "raw, gzip": compressed, "typed models": by_models, "kubectl": by_kubectl}
 
     def listing() -> int:
         rows, *_ = [len(ours[kind]())] if method == "gpuwb" else map(peers[method], kinds)

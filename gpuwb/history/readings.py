@@ -119,10 +119,11 @@ def rate_name(action: str, measurement: str) -> str | None:
 
 def _has_declared_cap(result: GpuResult) -> bool:
     shown = (item for action in result.actions for item in action.measurements if item.name == "power_limit")
-    return is_power_capped(result.gpu) and any(
+    is_declared = any(
         item.verdict is Verdict.PASS and item.limit and (item.limit.at_least or not item.limit.at_most)
         for item in shown
     )
+    return is_declared and is_power_capped(result.gpu)
 
 
 def _rates(result: GpuResult, pulsed: set[str]) -> dict[str, Rate]:

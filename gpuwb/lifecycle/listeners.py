@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from gpuwb.campaign.execution.base import Listener, Listeners
 from gpuwb.campaign.planning.plan import PlanData
 from gpuwb.cluster.client.connection import Cluster
+from gpuwb.cluster.client.objects import Node
 from gpuwb.cluster.nodes.inventory import describe
 from gpuwb.cluster.nodes.queries import find_nodes
 from gpuwb.health.fleet import Sources
@@ -32,11 +33,14 @@ def listeners_for(cluster: Cluster, plan: PlanData, sources: Sources, notifier: 
     limits, warned, everyone = plan.limits, set[str](), [step.node for step in plan.steps]
     failed: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def read(names: Sequence[str]) -> Statuses:
-        return read_statuses(cluster, list(filter(None, map(describe, find_nodes(cluster.api, names)))), sources)
+    def statuses_of(nodes: Sequence[Node]) -> Statuses:
+        return read_statuses(cluster, list(filter(None, map(describe, nodes))), sources)
 
-    def restore() -> None:
-        reconcile(statuses := read(everyone))
+    def read(names: Sequence[str]) -> Statuses:
+        return statuses_of(find_nodes(cluster.api, names))
+
+    def restore(nodes: Sequence[Node]) -> None:
+        reconcile(statuses := statuses_of(nodes))
         left_out = restore_quarantines(statuses, limits.quarantine_cap, quarantines_failed=bool(limits.max_quarantined))
         for warning in set(left_out) - warned:
             warned.add(warning)
@@ -47,7 +51,8 @@ def listeners_for(cluster: Cluster, plan: PlanData, sources: Sources, notifier: 
             release_retested(read(everyone), records, plan.release_as_of)
         if plan.lifts_gate:
             settle_gates(read(everyone), records)
-        restore()
+        # Listed anew: a watch may not yet show what the last runners wrote.
+        restore(find_nodes(cluster.api, everyone))
         if notifier:
             notifier.tell(lambda: seen(lambda: read(everyone)), plan.campaign)
 
@@ -72,9 +77,9 @@ def within_budget(
 ) -> Listeners:
     """Room is made before the campaign adds its records, and again once they have taken the place of older ones."""
 
-    def before() -> None:
+    def before(nodes: Sequence[Node]) -> None:
         keep_within_budget(cluster, history, sources, runs=len(plan.all_runs()))
-        listeners.before()
+        listeners.before(nodes)
 
     def after(records: Sequence[Record]) -> None:
         listeners.after(records)

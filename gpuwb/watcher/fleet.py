@@ -309,7 +309,7 @@ class FleetWatcher(Watcher):
             return None
         # The poll that starts the test has just restored the node's labels.
         listeners = listeners_for(self._cluster, plan, self.settings.sources, self.notifier)._replace(
-            before=lambda: None
+            before=lambda _: None
         )
         if campaign.startswith("sweep-"):
             listeners = listeners._replace(each=[*listeners.each, self._noting_sweep(plan)])

@@ -1,5 +1,6 @@
 """The client against a real server: its throttling, its credentials, and its judgement of names and selectors."""
 
+import gc
 import json
 import re
 import sys
@@ -14,9 +15,9 @@ import gpuwb
 from gpuwb.campaign.execution.launching import Launcher
 from gpuwb.campaign.planning.plan import PlanData, Step
 from gpuwb.campaign.planning.stored import offer_plan
-from gpuwb.cluster.client.api import JOBS, NODES, Api
+from gpuwb.cluster.client.api import CONFIG_MAPS, JOBS, NODES, Api
 from gpuwb.cluster.client.connection import Cluster
-from gpuwb.cluster.client.objects import Named
+from gpuwb.cluster.client.objects import ConfigMap, Named
 from gpuwb.cluster.client.quantities import amount
 from gpuwb.cluster.client.selectors import parse_selector
 from gpuwb.cluster.install.resources import path_of
@@ -65,6 +66,29 @@ def test_writes_that_the_server_throttles_are_retried_and_none_is_lost(wb, node,
         )
 
     wait_for(was_throttled)
+
+
+def test_a_listing_in_compressed_pages_is_read_whole(view):
+    path, query = CONFIG_MAPS.path("default"), {"labelSelector": "paged", "limit": 2}
+    texts = {f"paged-{number}": str(number) * 100_000 for number in range(5)}
+    for name, text in texts.items():
+        view.api.create(path, {"metadata": {"name": name, "labels": {"paged": ""}}, "data": {"text": text}})
+    encoding = view.api.send("GET", path, query=query).headers["Content-Encoding"]
+    listed = view.api.items(path, ConfigMap, query)
+    view.api.send("DELETE", path, query={"labelSelector": "paged"})
+    assert (encoding, {one.metadata.name: one.data["text"] for one in listed}) == ("gzip", texts)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_table_of_nodes_leaves_pythons_garbage_collector_as_it_was(wb, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        wb.nodes()
+        with pytest.raises(gpuwb.UsageError, match="not a label selector"):
+            wb.nodes("a b c")
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_refused_token_is_fetched_anew(sandbox, tmp_path):

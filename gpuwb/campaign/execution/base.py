@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuwb.campaign.planning.plan import PlanData, Step
+from gpuwb.cluster.client.objects import Node
 from gpuwb.history.store import History
 from gpuwb.model.results.progress import Progress
 from gpuwb.model.results.records import Record
@@ -46,7 +47,7 @@ class Listener(NamedTuple):
 class Listeners(NamedTuple):
     """`before` and `after` are retried, and repeated by a client that attaches, as each listener is."""
 
-    before: Callable[[], None] = lambda: None
+    before: Callable[[Sequence[Node]], None] = lambda _: None
     each: Sequence[Listener] = ()
     after: Callable[[Sequence[Record]], None] = lambda _: None
     # Once, however the campaign has ended.

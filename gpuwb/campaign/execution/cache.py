@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ from gpuwb.cluster.jobs.termination import Situation
 from gpuwb.cluster.nodes.tenants import UNFINISHED, Tenants
 from gpuwb.errors import GpuwbError
 
+_NOT_TESTS = f"{keys.KIND}!=test"
+# A large campaign's changes come by the hundred each second, and are cheaper to follow in batches.
+_BATCH_S_PER_NODE, _LONGEST_BATCH_S = 0.0001, 0.03
+
 
 class Cache:
     """Changes only inside `refresh`, so its reader needs no lock. It may lag: a hint, to be checked before acting."""
@@ -31,9 +36,10 @@ class Cache:
         self.pods: dict[str, tuple[Pod, bool]] = {}
         self._refusals: dict[str, str] = {}
         self.cancelled = False
-        self._dra = DraIndex(cluster.api)
-        self._campaign = plan.campaign
-        self._node_of = {job_name(plan.campaign, step.node): step.node for step in plan.steps}
+        self._dra, self._namespace = DraIndex(cluster.api), cluster.namespace
+        self._job_of = {step.node: job_name(plan.campaign, step.node) for step in plan.steps}
+        self._node_of = {job: node for node, job in self._job_of.items()}
+        self._batch_s = min(_BATCH_S_PER_NODE * len(plan.steps), _LONGEST_BATCH_S)
         self._changed: set[str] = set()
         self._arrived: list[ConfigMap] = []
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -47,10 +53,10 @@ class Cache:
         one_node = f"metadata.name={plan.steps[0].node}" if len(plan.steps) == 1 else None
         self._informers = [
             informer(NODES.path(), Node, self._on_node, {"fieldSelector": one_node}),
-            informer(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED}),
+            informer(PODS.path(), Pod, self._on_pod, {"fieldSelector": UNFINISHED, "labelSelector": _NOT_TESTS}),
             informer(cluster.path(LEASES), Lease, self._on_lease, {"labelSelector": TESTS}),
             informer(cluster.path(JOBS), Job, self._on_job, ours),
-            informer(cluster.path(PODS), Pod, self._on_test_pod, {"labelSelector": TESTS}),
+            informer(PODS.path(), Pod, self._on_test_pod, {"labelSelector": TESTS}),
             informer(cluster.path(EVENTS), UndatedEvent, self._on_refusal, {"fieldSelector": "reason=FailedCreate"}),
             informer(cluster.path(CONFIG_MAPS), ConfigMap, self._on_stored, ours),
         ]
@@ -69,6 +75,10 @@ class Cache:
         node = self.nodes.get(name)
         return node and self._dra.joined(node)
 
+    def planned_nodes(self) -> list[Node]:
+        """Those that still exist, with their claims. Any thread may ask."""
+        return list(filter(None, map(self.with_claims, self._job_of)))
+
     @property
     def problem(self) -> GpuwbError | None:
         return next((informer.problem for informer in self._informers if informer.problem), self._dra.problem)
@@ -84,13 +94,14 @@ class Cache:
         except queue.Empty:
             pass
         else:
+            time.sleep(self._batch_s)
             for action in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
                 action()
         news, self._changed, self._arrived = (self._changed, self._arrived), set(), []
         return news
 
     def situation(self, node: str) -> Situation:
-        job = job_name(self._campaign, node)
+        job = self._job_of[node]
         pod, exists = self.pods.get(job, (None, False))
         lease = self.leases.get(node)
         return Situation(
@@ -114,11 +125,14 @@ class Cache:
         self._set(self.jobs, job, deleted)
         self._touch(job.metadata.name)
 
-    def _on_tenant(self, pod: Pod, deleted: bool) -> None:
+    def _on_pod(self, pod: Pod, deleted: bool) -> None:
         self.tenants.update(pod, deleted)
         self._changed.add(pod.spec.node_name)
 
     def _on_test_pod(self, pod: Pod, deleted: bool) -> None:
+        self._on_pod(pod, deleted)
+        if pod.metadata.namespace != self._namespace:
+            return
         job = pod.metadata.labels.get(JOB_NAME_LABEL, "")
         if deleted and job not in self._node_of:
             self.pods.pop(job, None)

@@ -21,9 +21,10 @@ from gpuwb.campaign.execution.garbage_collection import (
     sweep,
     sweep_labels,
 )
+from gpuwb.campaign.execution.giving_way import TENANT_CAME, left_waiting, stopped_for
 from gpuwb.campaign.execution.launching import Launcher
 from gpuwb.campaign.execution.request_queue import RequestQueue
-from gpuwb.campaign.planning.placement import Allocation, Busy, Obstacle, Queued, assess, behind, has_waited, skipped
+from gpuwb.campaign.planning.placement import Allocation, Busy, Obstacle, Queued, assess, behind, skipped
 from gpuwb.campaign.planning.plan import PlanData, Step
 from gpuwb.campaign.planning.planner import PAST_DEADLINE
 from gpuwb.campaign.planning.stored import CANCELLED, FINISHED, annotate_plan, pack_plan
@@ -31,11 +32,8 @@ from gpuwb.cluster.client.connection import Cluster
 from gpuwb.cluster.client.objects import Node, Pod
 from gpuwb.cluster.jobs import leases
 from gpuwb.cluster.jobs.job import JobPayload, PodSettings, payload_on
-from gpuwb.cluster.jobs.queries import (
-    delete_job,
-)
+from gpuwb.cluster.jobs.queries import delete_job
 from gpuwb.cluster.jobs.termination import Situation, TerminationReason, diagnose, is_running
-from gpuwb.cluster.nodes.inventory import describe
 from gpuwb.cluster.nodes.queries import is_unplaced
 from gpuwb.cluster.results.delivery import publish
 from gpuwb.cluster.results.events import node_subject
@@ -60,9 +58,6 @@ _REVISITS_PER_S = 200
 
 CANCELLATION = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
 _DEADLINE = TerminationReason(Verdict.INTERRUPTED, "the campaign reached its deadline")
-_TENANT_CAME = TerminationReason(
-    Verdict.INTERRUPTED, "a workload started on the node, and this test needs the whole node idle"
-)
 
 
 @dataclass
@@ -108,6 +103,8 @@ class CampaignController(Execution):
         self._active_in: Counter[str | None] = Counter()
         self._failed_nodes = 0
         self._unsaved: list[Record] = []
+        # The UIDs of their ConfigMaps, which a sync then need not fetch.
+        self._unsaved_uids: list[str] = []
         self._gave_way_to: set[str] = set()
         self._cancel_sent = self._abandoned = False
 
@@ -121,7 +118,7 @@ class CampaignController(Execution):
         finally:
             self._cache.stop()
             self._requests.close()
-            self.history.add(self._unsaved)
+            self._save()
         if not self._detach:
             self.history.add_plan(self.plan.campaign, pack_plan(self.plan))
             try:
@@ -132,7 +129,7 @@ class CampaignController(Execution):
 
     def _loop(self) -> None:
         self._take_news(0)
-        self._await("restore the nodes' labels", self._listeners.before)
+        self._await("restore the nodes' labels", lambda: self._listeners.before(self._cache.planned_nodes()))
         nodes = list(self._cache.nodes.values())
         self._requests.insist("clear old tests", lambda: sweep(self._cluster, but_campaign=self.plan.campaign))
         self._requests.insist("clear old labels", lambda: sweep_labels(self._cluster, nodes))
@@ -175,18 +172,22 @@ class CampaignController(Execution):
 
     def _take_news(self, patience_s: float) -> set[str]:
         changed, arrived = self._cache.refresh(patience_s)
-        for _, record in readable(arrived, open_record):
+        for uid, record in readable(arrived, open_record):
             self._keep(record)
+            self._unsaved_uids.append(uid)
         return changed
 
     def _keep(self, record: Record) -> None:
         self._take(record)
         self._unsaved.append(record)
 
+    def _save(self) -> None:
+        self.history.add(self._unsaved, self._unsaved_uids)
+        self._unsaved, self._unsaved_uids = [], []
+
     def _tick(self) -> None:
         if self._unsaved:
-            self.history.add(self._unsaved)
-            self._unsaved = []
+            self._save()
         if self._cancelled.is_set() and not self._cancel_sent:
             self._cancel_sent = True
             self._requests.insist(
@@ -386,31 +387,21 @@ class CampaignController(Execution):
 
     def _give_way(self) -> None:
         """Stop one test for each pod that has been left waiting: its scheduler may be one that never preempts."""
-        now = self._cluster.api.now()
+        now, tenants = self._cluster.api.now(), self._cache.tenants
         for name, node in self._active.items():
-            source, tenants = self._cache.nodes.get(name), self._cache.tenants
             if node.step.allocatable is not None:
                 # It holds no GPU that a tenant could want, and so no tenant preempts it.
                 if node.step.needs_whole_node and tenants.in_use(name):
-                    node.stop = node.stop or _TENANT_CAME
-                continue
-            may_stop = node.stop is None and not node.occupied
-            gpu_node = describe(source) if source and may_stop and tenants.anyone_waiting() else None
-            for pod in tenants.waiting_for(gpu_node) if gpu_node else ():
-                # A nominated pod is preempting by itself.
-                if (
-                    has_waited(pod, now)
-                    and not pod.status.nominated_node_name
-                    and pod.metadata.uid not in self._gave_way_to
-                ):
-                    self._give_way_to(pod, node)
-                    break
+                    node.stop = node.stop or TENANT_CAME
+            elif not (node.stop or node.occupied) and (
+                pod := left_waiting(self._cache.nodes.get(name), tenants, now, self._gave_way_to)
+            ):
+                self._give_way_to(pod, node)
 
     def _give_way_to(self, pod: Pod, node: NodeState) -> None:
         def answered(is_pending: bool) -> None:
             if is_pending:
-                reason = f"the test was stopped to free its GPUs for the pending pod {pod.full_name}"
-                node.stop = TerminationReason(Verdict.INTERRUPTED, reason, "Test again when the node is idle.")
+                node.stop = stopped_for(pod)
 
         uid = pod.metadata.uid
         self._gave_way_to.add(uid)

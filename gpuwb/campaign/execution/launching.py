@@ -25,9 +25,7 @@ from gpuwb.cluster.jobs.job import (
     job_manifest,
 )
 from gpuwb.cluster.jobs.pod_patch import apply_pod_patch
-from gpuwb.cluster.jobs.queries import (
-    create_job,
-)
+from gpuwb.cluster.jobs.queries import create_job
 from gpuwb.cluster.jobs.quotas import Quotas
 from gpuwb.cluster.jobs.site_container import add_site_container
 from gpuwb.cluster.jobs.termination import TerminationReason

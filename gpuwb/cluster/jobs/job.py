@@ -233,6 +233,8 @@ def _repeats(spec: RunSpec) -> int:
 
 def hold_shares(pod: dict[str, Any], count: int) -> None:
     """Where a container may have only one share of a GPU, an idle sidecar keeps each other share from tenants."""
+    if not count:
+        return
     test = pod["containers"][0]
     idle = {name: copy.deepcopy(test[name]) for name in ("image", "resources", "securityContext")}
     # As a container's first process, a bare `sleep` would ignore SIGTERM and hold its share for the whole grace period.

@@ -22,6 +22,7 @@ from typing import Any
 
 import msgspec
 import pandas as pd
+import urllib3
 
 import gpuwb
 from benchmarks import fleet_objects
@@ -46,7 +47,8 @@ from gpuwb.sandbox.control_plane.programs import find_programs
 from gpuwb.workbench.options.campaign import request_for
 
 _RESOURCES = {"nodes": NODES, "pods": PODS, "events": EVENTS}
-_METHODS = ("raw fetch", "raw, gzip", "gpuwb", "typed models", "kubectl")
+# With the number of runs. A quick one is easily disturbed.
+_METHODS = {"raw fetch": 3, "raw, gzip": 3, "gpuwb": 3, "typed models": 1, "kubectl": 1}
 
 
 @contextmanager
@@ -85,11 +87,24 @@ def listings(count: int = 5000) -> None:
         )
         print(f"{'listing':8}{'method':14}{'rows':>7}{'wall s':>8}{'CPU s':>8}{'+MiB':>7}{'CPU / gpuwb':>13}")
         for kind in _RESOURCES:
-            command = [sys.executable, "-m", "benchmarks.fleet", "list-once", kind]
-            found = {method: json.loads(subprocess.check_output([*command, method])) for method in _METHODS}
+            found = {method: _median_run(kind, method) for method in _METHODS}
             for method, (rows, wall, cpu, megabytes) in found.items():
                 ratio = cpu / found["gpuwb"][2]
                 print(f"{kind:8}{method:14}{rows:7}{wall:8.2f}{cpu:8.2f}{megabytes:7.0f}{ratio:13.1f}", flush=True)
+
+
+def _median_run(kind: str, method: str) -> list[float]:
+    command = [sys.executable, "-m", "benchmarks.fleet", "list-once", kind, method]
+    runs: list[list[float]] = [json.loads(subprocess.check_output(command)) for _ in range(_METHODS[method])]
+    return sorted(runs, key=lambda run: run[2])[len(runs) // 2]
+
+
+def _discard(response: urllib3.BaseHTTPResponse) -> int:
+    if response.status != 200:
+        raise SystemExit(f"the API server answered {response.status}")
+    for _ in response.stream(1 << 20, decode_content=True):
+        pass
+    return 0
 
 
 def list_once(kind: str, method: str) -> None:
@@ -107,13 +122,12 @@ def list_once(kind: str, method: str) -> None:
     }
 
     def raw(kind: str) -> int:
-        for _ in api.send("GET", _RESOURCES[kind].path(), stream=True).stream(1 << 20):
-            pass
-        return 0
+        return _discard(api.send("GET", _RESOURCES[kind].path(), stream=True))
 
     def compressed(kind: str) -> int:
-        api.send("GET", _RESOURCES[kind].path())
-        return 0
+        url = api.credentials.server + _RESOURCES[kind].path()
+        headers = {"Accept-Encoding": "gzip", "Authorization": api.credentials.authorization(False) or ""}
+        return _discard(api.credentials.pool.request("GET", url, headers=headers, preload_content=False))
 
     def by_models(kind: str) -> int:
         return len(pd.DataFrame((item.metadata.name, item.metadata.creation_timestamp) for item in typed[kind]().items))

@@ -236,9 +236,11 @@ class Api:
                 if response.status == 401 and not refused:
                     refused = True
                     continue
-                failure = self._refusal(response.status, _start_of(response) if stream else response.data)
+                said = _start_of(response) if stream else response.data
                 if response.status not in _RETRIED:
-                    raise failure
+                    # Held in a variable, it would form a cycle that keeps every caller's objects in memory.
+                    raise self._refusal(response.status, said)
+                failure = self._refusal(response.status, said)
                 asked = response.headers.get("Retry-After", "")
                 pause = max(pause, float(asked)) if asked.isdecimal() else pause
             patience = self.patience_s if self._last_answer else min(self.patience_s, _FIRST_CONTACT_PATIENCE_S)

@@ -44,7 +44,7 @@ def each_node(api: Api, selector: str | None = None) -> Iterator[Node]:
 
 
 def _with_shared_labels(node: Node) -> Node:
-    """A pool's nodes have the same hundred label keys, whose copies would be a quarter of a listing's memory."""
+    """A pool's nodes have nearly the same hundred labels, whose copies would be a large part of a listing's memory."""
     labels = node.metadata.labels
     shared = zip(_shared(tuple(labels)), map(sys.intern, labels.values()), strict=True)
     force_setattr(node.metadata, "labels", dict(shared))

@@ -69,7 +69,8 @@ def listeners_for(cluster: Cluster, plan: PlanData, sources: Sources, notifier: 
                 failed.put(record.node)
                 notifier.tell(look_at_failed, plan.campaign)
 
-    return Listeners(restore, [Listener("quarantine", lambda record: record.verdict.is_failure, on_failure)], finish)
+    quarantine = Listener("quarantine", lambda record: record.verdict.is_failure, on_failure)
+    return Listeners(lambda nodes: restore(nodes()), [quarantine], finish)
 
 
 def within_budget(
@@ -77,7 +78,7 @@ def within_budget(
 ) -> Listeners:
     """Room is made before the campaign adds its records, and again once they have taken the place of older ones."""
 
-    def before(nodes: Sequence[Node]) -> None:
+    def before(nodes: Callable[[], Sequence[Node]]) -> None:
         keep_within_budget(cluster, history, sources, runs=len(plan.all_runs()))
         listeners.before(nodes)
 

@@ -30,8 +30,9 @@ _LEFT_OUT = (
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
     """A large fleet's objects form no cycles, and searching them for some took a tenth of the table's CPU."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Only a thread that will resume it may pause it.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 import gpuwb
 from gpuwb.campaign.planning.planner import plan_nodes
 from gpuwb.cluster.client import objects
-from gpuwb.cluster.client.api import PODS, Api, ApiError
-from gpuwb.cluster.client.informer import Informer
+from gpuwb.cluster.client.api import Api, ApiError
 from gpuwb.cluster.client.objects import ConfigMap
 from gpuwb.cluster.install.resources import path_of
 from gpuwb.cluster.nodes.queries import choose_nodes
@@ -255,29 +254,6 @@ def test_a_test_pod_that_will_not_die_is_named_and_not_waited_for(wb, node, tena
     request = request_for(Options(nodes=(name,)), cluster.read_config)
     (step,) = plan_nodes(cluster, request, choose_nodes(cluster.api, [name], None), Tenants([terminating]), {}).steps
     assert "is stuck in Terminating" in step.skip.reason
-
-
-@pytest.mark.parametrize(("before", "after"), [("test", None), (None, "test")])
-def test_a_relabelled_pod_keeps_its_gpu_whichever_watch_tells_first(node, tenant, view, before, after):
-    name, tenants, seen = node(gpus=1), Tenants(), []
-    holder = tenant(name, gpus=1).running()
-    view.api.patch(holder.path, {"metadata": {"labels": {"gpuwb/kind": before}}})
-    queries = (
-        {"labelSelector": f"gpuwb/kind{sign}test", "fieldSelector": f"spec.nodeName={name}"} for sign in ("=", "!=")
-    )
-    informers = [
-        Informer(view.api, PODS.path(), objects.Pod, lambda *change: seen.append(change), one) for one in queries
-    ]
-    for informer in informers:
-        informer.start()
-    listed = len(seen)
-    view.api.patch(holder.path, {"metadata": {"labels": {"gpuwb/kind": after}}})
-    wait_for(lambda: {deleted for _, deleted in seen[listed:]} == {False, True})
-    for informer in informers:
-        informer.stop()
-    for pod, deleted in sorted(seen, key=lambda change: change[1]):
-        tenants.update(pod, deleted)
-    assert [pod.metadata.labels.get("gpuwb/kind") for pod in tenants.holders(name)] == [after]
 
 
 def is_allowed(api, method, path, body=None):

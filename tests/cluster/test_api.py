@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,6 +88,19 @@ def test_the_table_of_nodes_leaves_pythons_garbage_collector_as_it_was(wb, is_en
         with pytest.raises(gpuwb.UsageError, match="not a label selector"):
             wb.nodes("a b c")
         assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+
+
+def test_a_missing_object_keeps_nothing_of_its_callers_in_memory(view):
+    def look():
+        held = {"a listing"}
+        assert view.api.find(CONFIG_MAPS.path("default", "absent"), Named) is None
+        return weakref.ref(held)
+
+    gc.disable()
+    try:
+        assert look()() is None
     finally:
         gc.enable()
 

@@ -47,7 +47,8 @@ class Listener(NamedTuple):
 class Listeners(NamedTuple):
     """`before` and `after` are retried, and repeated by a client that attaches, as each listener is."""
 
-    before: Callable[[Sequence[Node]], None] = lambda _: None
+    # It is given a way to get the plan's nodes without listing them.
+    before: Callable[[Callable[[], Sequence[Node]]], None] = lambda _: None
     each: Sequence[Listener] = ()
     after: Callable[[Sequence[Record]], None] = lambda _: None
     # Once, however the campaign has ended.

@@ -19,7 +19,6 @@ from gpuwb.cluster.jobs.termination import Situation
 from gpuwb.cluster.nodes.tenants import UNFINISHED, Tenants
 from gpuwb.errors import GpuwbError
 
-_NOT_TESTS = f"{keys.KIND}!=test"
 # A large campaign's changes come by the hundred each second, and are cheaper to follow in batches.
 _BATCH_S_PER_NODE, _LONGEST_BATCH_S = 0.0001, 0.03
 
@@ -36,7 +35,7 @@ class Cache:
         self.pods: dict[str, tuple[Pod, bool]] = {}
         self._refusals: dict[str, str] = {}
         self.cancelled = False
-        self._dra, self._namespace = DraIndex(cluster.api), cluster.namespace
+        self._dra = DraIndex(cluster.api)
         self._job_of = {step.node: job_name(plan.campaign, step.node) for step in plan.steps}
         self._node_of = {job: node for node, job in self._job_of.items()}
         self._batch_s = min(_BATCH_S_PER_NODE * len(plan.steps), _LONGEST_BATCH_S)
@@ -53,10 +52,11 @@ class Cache:
         one_node = f"metadata.name={plan.steps[0].node}" if len(plan.steps) == 1 else None
         self._informers = [
             informer(NODES.path(), Node, self._on_node, {"fieldSelector": one_node}),
-            informer(PODS.path(), Pod, self._on_pod, {"fieldSelector": UNFINISHED, "labelSelector": _NOT_TESTS}),
+            # Our own pods too: in one watch, a tenant shows before the end of the test that it preempts.
+            informer(PODS.path(), Pod, self._on_tenant, {"fieldSelector": UNFINISHED}),
             informer(cluster.path(LEASES), Lease, self._on_lease, {"labelSelector": TESTS}),
             informer(cluster.path(JOBS), Job, self._on_job, ours),
-            informer(PODS.path(), Pod, self._on_test_pod, {"labelSelector": TESTS}),
+            informer(cluster.path(PODS), Pod, self._on_test_pod, {"labelSelector": TESTS}),
             informer(cluster.path(EVENTS), UndatedEvent, self._on_refusal, {"fieldSelector": "reason=FailedCreate"}),
             informer(cluster.path(CONFIG_MAPS), ConfigMap, self._on_stored, ours),
         ]
@@ -125,14 +125,11 @@ class Cache:
         self._set(self.jobs, job, deleted)
         self._touch(job.metadata.name)
 
-    def _on_pod(self, pod: Pod, deleted: bool) -> None:
+    def _on_tenant(self, pod: Pod, deleted: bool) -> None:
         self.tenants.update(pod, deleted)
         self._changed.add(pod.spec.node_name)
 
     def _on_test_pod(self, pod: Pod, deleted: bool) -> None:
-        self._on_pod(pod, deleted)
-        if pod.metadata.namespace != self._namespace:
-            return
         job = pod.metadata.labels.get(JOB_NAME_LABEL, "")
         if deleted and job not in self._node_of:
             self.pods.pop(job, None)

@@ -53,7 +53,7 @@ _TICK_S = 0.5
 _SETTLE_S = 0.5
 # A runner exits straight after it has reported. A pod that lingers has a sidecar, or a worker that cannot be killed.
 _LINGER_S = 10
-# Every change is followed at once. Only what the clock alone can bring about, such as a timeout, waits for a revisit.
+# Changes are followed as they come. Only what the clock brings about, such as a timeout, waits for a revisit.
 _REVISITS_PER_S = 200
 
 CANCELLATION = TerminationReason(Verdict.INTERRUPTED, "the campaign was cancelled")
@@ -129,7 +129,7 @@ class CampaignController(Execution):
 
     def _loop(self) -> None:
         self._take_news(0)
-        self._await("restore the nodes' labels", lambda: self._listeners.before(self._cache.planned_nodes()))
+        self._await("restore the nodes' labels", lambda: self._listeners.before(self._cache.planned_nodes))
         nodes = list(self._cache.nodes.values())
         self._requests.insist("clear old tests", lambda: sweep(self._cluster, but_campaign=self.plan.campaign))
         self._requests.insist("clear old labels", lambda: sweep_labels(self._cluster, nodes))

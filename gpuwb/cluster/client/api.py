@@ -210,7 +210,7 @@ class Api:
         parameters = urlencode({key: value for key, value in (query or {}).items() if value is not None})
         url = f"{self.credentials.server}{path}?{parameters}".rstrip("?")
         headers = {"Accept": accept, "Content-Type": content_type, "User-Agent": "gpuwb"}
-        # Even on loopback, inflating a listing takes less CPU than receiving it whole.
+        # Even on loopback, the client spends less CPU inflating a listing than receiving it whole.
         headers["Accept-Encoding"] = "identity" if stream else "gzip"
         payload = None if body is None else msgspec.json.encode(body)
         began, pause, refused = time.monotonic(), 0.1, False

@@ -61,8 +61,7 @@ class Tenants:
             self.update(pod, deleted=False)
 
     def update(self, pod: Pod, deleted: bool) -> None:
-        # Tests have a watch of their own, so a relabelled pod's arrival can come before its deletion.
-        uid, spec = f"test/{pod.metadata.uid}" if is_test(pod) else pod.metadata.uid, pod.spec
+        uid, spec = pod.metadata.uid, pod.spec
         self._waiting.pop(uid, None)
         self._on.get(spec.node_name, {}).pop(uid, None)
         if pod.has_claims:

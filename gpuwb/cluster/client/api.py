@@ -113,6 +113,8 @@ class Api:
         # The Date of the server's last answer, and when it came.
         self._last_answer: tuple[str | None, float] | None = None
         self._discovery: dict[str, tuple[float, dict[str, Any]]] = {}
+        # Compression only pays over a network.
+        self._encoding = "identity" if "//127.0.0.1" in credentials.server else "gzip"
 
     def now(self) -> datetime:
         """The server's time, to the second. Ages are judged by it, since a laptop's clock may be wrong."""
@@ -151,7 +153,7 @@ class Api:
         page_of, token = _Page[kind], None  # type: ignore[valid-type]
         accept = _METADATA_ONLY if metadata_only else "application/json"
         while token != "":
-            paged = {"limit": 1000, **(query or {}), "continue": token}
+            paged = {"limit": 500, **(query or {}), "continue": token}
             page = self._decode(path, page_of, self.send("GET", path, query=paged, accept=accept).data)
             token = page.metadata.token
             yield page.items or [], page.metadata.resource_version
@@ -210,8 +212,7 @@ class Api:
         parameters = urlencode({key: value for key, value in (query or {}).items() if value is not None})
         url = f"{self.credentials.server}{path}?{parameters}".rstrip("?")
         headers = {"Accept": accept, "Content-Type": content_type, "User-Agent": "gpuwb"}
-        # Even on loopback, the client spends less CPU inflating a listing than receiving it whole.
-        headers["Accept-Encoding"] = "identity" if stream else "gzip"
+        headers["Accept-Encoding"] = "identity" if stream else self._encoding
         payload = None if body is None else msgspec.json.encode(body)
         began, pause, refused = time.monotonic(), 0.1, False
         while True:

@@ -22,7 +22,6 @@ from typing import Any
 
 import msgspec
 import pandas as pd
-import urllib3
 
 import gpuwb
 from benchmarks import fleet_objects
@@ -99,14 +98,6 @@ def _median_run(kind: str, method: str) -> list[float]:
     return sorted(runs, key=lambda run: run[2])[len(runs) // 2]
 
 
-def _discard(response: urllib3.BaseHTTPResponse) -> int:
-    if response.status != 200:
-        raise SystemExit(f"the API server answered {response.status}")
-    for _ in response.stream(1 << 20):
-        pass
-    return 0
-
-
 def list_once(kind: str, method: str) -> None:
     """In a process of its own, with every import done before the clock starts. A table of nodes needs the pods too."""
     workbench, kinds = gpuwb.connect(), ["nodes", "pods"] if kind == "nodes" else [kind]
@@ -122,7 +113,9 @@ def list_once(kind: str, method: str) -> None:
     }
 
     def raw(kind: str) -> int:
-        return _discard(api.send("GET", _RESOURCES[kind].path(), stream=True))
+        for _ in api.send("GET", _RESOURCES[kind].path(), stream=True).stream(1 << 20):
+            pass
+        return 0
 
     def by_models(kind: str) -> int:
         return len(pd.DataFrame((item.metadata.name, item.metadata.creation_timestamp) for item in typed[kind]().items))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -24,12 +25,7 @@ _AMD_LABEL = re.compile(r"metricsexporter\.amd\.com\.gpu\.(\d{1,3})\.state")
 
 class NodeObjects:
     def read(self, nodes: Sequence[GpuNode]) -> dict[str, Iterator[Observation]]:
-        return {node.name: _observations(node) for node in nodes}
-
-
-def _observations(node: GpuNode) -> Iterator[Observation]:
-    yield from _labelled_unhealthy(node)
-    yield from raised_conditions(node)
+        return {node.name: chain(_labelled_unhealthy(node), raised_conditions(node)) for node in nodes}
 
 
 def _labelled_unhealthy(node: GpuNode) -> Iterator[Observation]:

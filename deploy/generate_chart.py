@@ -17,7 +17,7 @@ def _as_template(objects):
     text = yaml.safe_dump_all(objects, sort_keys=False, width=1000, explicit_start=True)
     # A namespace's name may read as a number.
     for name, value in ((_OURS, "$.Release.Namespace"), (_EXPORTERS, ".")):
-        text = text.replace(f"namespace: {name}", f"namespace: {{{{ quote {value} }}}}")
+        text = text.replace(f": {name}\n", f": {{{{ quote {value} }}}}\n")
     return text.replace(_OURS, "{{ $.Release.Namespace }}")
 
 

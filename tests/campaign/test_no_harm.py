@@ -310,6 +310,10 @@ def test_a_runner_is_confined_to_its_own_keys_on_its_own_node(wb, node, view, tm
         ("DELETE", f"{view.path('leases')}/{other}"),
         ("POST", view.path("jobs"), {}),
         ("GET", view.path("secrets")),
+        # No admission policy covers these.
+        ("POST", "/api/v1/namespaces/default/configmaps", record(own)[2]),
+        ("POST", "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", {"metadata": {"name": "x"}}),
+        ("DELETE", "/api/v1/namespaces/default/pods/x"),
     ]
     try:
         wait_for(lambda: not any(is_allowed(runner, *request(other)) for request in (record, event, lease)))

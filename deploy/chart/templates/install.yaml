@@ -70,6 +70,9 @@ spec:
       - DELETE
       resources:
       - leases
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}
   matchConditions:
   - name: runner
     expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:gpuwb-runner'
@@ -103,6 +106,9 @@ spec:
       - DELETE
       resources:
       - pods
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}
   matchConditions:
   - name: runner
     expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:gpuwb-runner'
@@ -138,6 +144,9 @@ spec:
       - DELETE
       resources:
       - configmaps
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}
   matchConditions:
   - name: runner
     expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:gpuwb-runner'

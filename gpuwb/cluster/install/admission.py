@@ -6,6 +6,8 @@ from typing import Any
 from gpuwb.cluster.client import keys
 
 _API_VERSION = "admissionregistration.k8s.io/v1"
+# RBAC keeps a runner from writing these elsewhere, so the policy need not run for every kubelet's Lease.
+_ONLY_IN_NAMESPACE = ("leases", "pods", "configmaps")
 # The node that the runner's token is bound to, as a list of one; empty for an unbound token.
 _OWN_NODE = "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])"
 _OUR_LABEL = " || ".join([*(f"k.startsWith('{stem}')" for stem in keys.RUNNING_STEMS), f"k == '{keys.VERDICT}'"])
@@ -104,9 +106,12 @@ def _policy(
     name = f"{keys.RUNNER_ACCOUNT}-{subject or resource}.{namespace}"
     is_runner = f"request.userInfo.username == 'system:serviceaccount:{namespace}:{keys.RUNNER_ACCOUNT}'"
     rule = {"apiGroups": [group], "apiVersions": ["v1"], "operations": list(operations), "resources": [resource]}
+    matched: dict[str, Any] = {"resourceRules": [rule]}
+    if resource in _ONLY_IN_NAMESPACE:
+        matched["namespaceSelector"] = {"matchLabels": {"kubernetes.io/metadata.name": namespace}}
     policy = {
         "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [rule]},
+        "matchConstraints": matched,
         "matchConditions": [
             {"name": "runner", "expression": is_runner},
             *([{"name": "subject", "expression": when}] if when else []),

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import gpuwb
+from gpuwb.cluster.client.api import Api
 from gpuwb.workbench.options.frames import rows_of
 from tests.clusters import by_gpu, reasons, verdicts
 from tests.configs import config, config_map
@@ -186,6 +187,20 @@ def test_syncing_twice_adds_nothing_and_another_administrator_gets_the_same(wb, 
         view.api.delete(f"{view.path(plural)}/{items[0]['metadata']['name']}")
     assert wb.history(name).equals(history)
     assert wb.events().equals(events)
+
+
+def test_a_campaign_does_not_fetch_again_the_records_that_it_saw_arrive(wb, node, monkeypatch):
+    name, send, read = node(), Api.send, []
+
+    def noting(self, method, path, **options):
+        answer = send(self, method, path, **options)
+        read.append(path)
+        return answer
+
+    monkeypatch.setattr(Api, "send", noting)
+    result = wb.test("mem", nodes=name).wait()
+    assert len(wb.history(name)) == 2
+    assert [path for path in read if f"/record-{result.campaign}" in path] == []
 
 
 def test_amds_own_events_are_collected_and_bad_objects_stop_no_sync(wb, node, view, caplog):

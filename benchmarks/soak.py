@@ -1,6 +1,6 @@
 """Run `gpuwb watch --interval 1` over a flapping fleet, and check that nothing about it grows with time.
 
-python -m benchmarks.soak [--minutes 20] [--seed 0]
+python -m benchmarks.soak [--minutes 25] [--seed 0]
 
 The watcher also tests new nodes, sweeps, notifies a webhook and publishes its history.
 Each round has the same kinds of flapping and ends at rest, where the watcher is measured. Rounds wait on conditions
@@ -382,7 +382,7 @@ def unpruned(workbench: Workbench, sandbox: Sandbox, soak: Soak) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=25)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, samples = random.Random(arguments.seed), list[Sample]()

@@ -1,8 +1,6 @@
 """A watch: polling a watcher for one pass, for a while or for ever, and saying what it does."""
 
 import contextlib
-import ctypes
-import gc
 import re
 import sys
 import threading
@@ -27,6 +25,7 @@ from gpuwb.model.results.rows import Row, result_rows
 from gpuwb.views.html.report_files import report_path
 from gpuwb.views.pages.watch import dashboard
 from gpuwb.watcher.loop import Poll, explain
+from gpuwb.watcher.memory import give_back_memory, pin_trim_threshold
 from gpuwb.watcher.status import Status, serve
 from gpuwb.workbench.handles.campaigns import is_asked_to_stop
 from gpuwb.workbench.handles.documents import Analysis
@@ -85,6 +84,8 @@ class Watch:
         options, watcher = self._options, self._watcher
         due = time.monotonic()
         end = float("inf") if options.duration is None else due + options.duration
+        if options.duration is None:
+            pin_trim_threshold()
         while not (self.stop.is_set() or is_asked_to_stop()):
             has_queue = self._poll.has_queue and watcher.has_room
             if (due <= end and time.monotonic() >= due) or has_queue:
@@ -93,7 +94,7 @@ class Watch:
                 status.update(self._poll)
                 self._narrate()
             if self._finish_ended() and options.duration is None:
-                _give_back_memory()
+                give_back_memory()
             if due > end and not watcher.running and not self._poll.has_queue:
                 return
             self.stop.wait(0.1)
@@ -213,13 +214,6 @@ def _sentence(row: Row) -> str:
         row["next_step"],
     )
     return " ".join(filter(None, parts))
-
-
-def _give_back_memory() -> None:
-    """A test leaves its cache of the cluster in cycles, and glibc keeps what its threads and report freed."""
-    gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _keep_latest_reports(folder: Path, count: int) -> None:

@@ -47,7 +47,7 @@ from gpuwb.workbench.options.campaign import request_for
 
 _RESOURCES = {"nodes": NODES, "pods": PODS, "events": EVENTS}
 # With the number of runs. A quick one is easily disturbed.
-_METHODS = {"raw fetch": 3, "gpuwb": 3, "typed models": 1, "kubectl": 1}
+_METHODS = {"raw fetch": 3, "raw, gzip": 3, "gpuwb": 3, "typed models": 1, "kubectl": 1}
 
 
 @contextmanager
@@ -117,6 +117,16 @@ def list_once(kind: str, method: str) -> None:
             pass
         return 0
 
+    def gzipped(kind: str) -> int:
+        url = api.credentials.server + _RESOURCES[kind].path()
+        headers = {"Accept-Encoding": "gzip", "Authorization": api.credentials.authorization(False) or ""}
+        answer = api.credentials.pool.request("GET", url, headers=headers, preload_content=False)
+        if answer.status != 200:
+            raise SystemExit(f"the API server answered {answer.status}")
+        for _ in answer.stream(1 << 20):
+            pass
+        return 0
+
     def by_models(kind: str) -> int:
         return len(pd.DataFrame((item.metadata.name, item.metadata.creation_timestamp) for item in typed[kind]().items))
 
@@ -125,7 +135,7 @@ def list_once(kind: str, method: str) -> None:
         return len(pd.DataFrame((item["metadata"]["name"], item["metadata"]["creationTimestamp"]) for item in items))
 
     ours = {"nodes": workbench.nodes, "pods": workbench.pods, "events": workbench.kubernetes_events}
-    peers = {"raw fetch": raw, "typed models": by_models, "kubectl": by_kubectl}
+    peers = {"raw fetch": raw, "raw, gzip": gzipped, "typed models": by_models, "kubectl": by_kubectl}
 
     def listing() -> int:
         rows, *_ = [len(ours[kind]())] if method == "gpuwb" else map(peers[method], kinds)

@@ -69,14 +69,15 @@ def test_writes_that_the_server_throttles_are_retried_and_none_is_lost(wb, node,
     wait_for(was_throttled)
 
 
-def test_a_listing_in_pages_is_read_whole(view):
+def test_a_listing_in_compressed_pages_is_read_whole(view):
     path, query = CONFIG_MAPS.path("default"), {"labelSelector": "paged", "limit": 2}
-    texts = {f"paged-{number}": str(number) for number in range(5)}
+    texts = {f"paged-{number}": str(number) * 100_000 for number in range(5)}
     for name, text in texts.items():
         view.api.create(path, {"metadata": {"name": name, "labels": {"paged": ""}}, "data": {"text": text}})
+    encoding = view.api.send("GET", path, query=query).headers["Content-Encoding"]
     listed = view.api.items(path, ConfigMap, query)
     view.api.send("DELETE", path, query={"labelSelector": "paged"})
-    assert {one.metadata.name: one.data["text"] for one in listed} == texts
+    assert (encoding, {one.metadata.name: one.data["text"] for one in listed}) == ("gzip", texts)
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

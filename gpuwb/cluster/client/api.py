@@ -113,8 +113,6 @@ class Api:
         # The Date of the server's last answer, and when it came.
         self._last_answer: tuple[str | None, float] | None = None
         self._discovery: dict[str, tuple[float, dict[str, Any]]] = {}
-        # Compression only pays over a network.
-        self._encoding = "identity" if "//127.0.0.1" in credentials.server else "gzip"
 
     def now(self) -> datetime:
         """The server's time, to the second. Ages are judged by it, since a laptop's clock may be wrong."""
@@ -212,7 +210,8 @@ class Api:
         parameters = urlencode({key: value for key, value in (query or {}).items() if value is not None})
         url = f"{self.credentials.server}{path}?{parameters}".rstrip("?")
         headers = {"Accept": accept, "Content-Type": content_type, "User-Agent": "gpuwb"}
-        headers["Accept-Encoding"] = "identity" if stream else self._encoding
+        # On loopback too, so that the sandbox's tests and benchmarks take the path that real clusters do.
+        headers["Accept-Encoding"] = "identity" if stream else "gzip"
         payload = None if body is None else msgspec.json.encode(body)
         began, pause, refused = time.monotonic(), 0.1, False
         while True:

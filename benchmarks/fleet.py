@@ -123,7 +123,7 @@ def list_once(kind: str, method: str) -> None:
         answer = api.credentials.pool.request("GET", url, headers=headers, preload_content=False)
         if answer.status != 200:
             raise SystemExit(f"the API server answered {answer.status}")
-        for _ in answer.stream(1 << 20):
+        for _ in answer.stream(1 << 20, decode_content=True):
             pass
         return 0
 

@@ -10,7 +10,10 @@ _M_TRIM_THRESHOLD, _TRIM_THRESHOLD = -1, 128 << 10
 
 
 def pin_trim_threshold() -> None:
-    """Left alone, glibc raises it, and each thread's arena then stays as large as the largest listing that it read."""
+    """Left alone, glibc raises it, and each thread's arena then stays as large as the largest listing that it read.
+
+    Setting it also stops glibc from raising its mmap threshold.
+    """
     if _GLIBC:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)
 

@@ -195,6 +195,9 @@ def test_a_campaign_does_not_fetch_again_the_records_that_it_saw_arrive(wb, node
     def noting(self, method, path, **options):
         answer = send(self, method, path, **options)
         read.append(path)
+        if method == "DELETE" and "/jobs/" in path:
+            # Until then, a lagging watch is a good reason to fetch the record.
+            read.clear()
         return answer
 
     monkeypatch.setattr(Api, "send", noting)

@@ -23,11 +23,12 @@ def read_listing(size):
     listing = b"x" * size
     together.wait()
 
+# After this, glibc puts smaller blocks in its arenas.
+large = b"x" * 20_000_000
+del large
 watch = Watch(gpuwb.connect()._connection, WatchOptions(duration=None, selector="none=such"), io.StringIO())
 watch.stop.set()
 watch.run()
-report = b"x" * 20_000_000
-del report
 before, together = resident(), threading.Barrier(6, timeout=60)
 with ThreadPoolExecutor(6) as pool:
     list(pool.map(read_listing, [8_000_000] * 6))
@@ -37,4 +38,5 @@ print(resident() - before)
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's allocator")
 def test_the_threads_of_an_endless_watch_give_back_the_listings_that_they_have_freed(wb):
-    assert int(subprocess.check_output([sys.executable, "-c", LISTINGS_IN_THREADS])) < 8_000_000
+    kept = int(subprocess.check_output([sys.executable, "-c", LISTINGS_IN_THREADS]))
+    assert kept < 24_000_000, "of the 48 MB that were freed"

@@ -22,6 +22,7 @@ from typing import Any
 
 import msgspec
 import pandas as pd
+import urllib3
 
 import gpuwb
 from benchmarks import fleet_objects
@@ -98,6 +99,15 @@ def _median_run(kind: str, method: str) -> list[float]:
     return sorted(runs, key=lambda run: run[2])[len(runs) // 2]
 
 
+def _discard(answer: urllib3.BaseHTTPResponse) -> int:
+    """A raw fetch: every byte is read, and no row is made."""
+    if answer.status != 200:
+        raise SystemExit(f"the API server answered {answer.status}")
+    for _ in answer.stream(1 << 20, decode_content=True):
+        pass
+    return 0
+
+
 def list_once(kind: str, method: str) -> None:
     """In a process of its own, with every import done before the clock starts. A table of nodes needs the pods too."""
     workbench, kinds = gpuwb.connect(), ["nodes", "pods"] if kind == "nodes" else [kind]
@@ -113,19 +123,12 @@ def list_once(kind: str, method: str) -> None:
     }
 
     def raw(kind: str) -> int:
-        for _ in api.send("GET", _RESOURCES[kind].path(), stream=True).stream(1 << 20):
-            pass
-        return 0
+        return _discard(api.send("GET", _RESOURCES[kind].path(), stream=True))
 
     def gzipped(kind: str) -> int:
         url = api.credentials.server + _RESOURCES[kind].path()
         headers = {"Accept-Encoding": "gzip", "Authorization": api.credentials.authorization(False) or ""}
-        answer = api.credentials.pool.request("GET", url, headers=headers, preload_content=False)
-        if answer.status != 200:
-            raise SystemExit(f"the API server answered {answer.status}")
-        for _ in answer.stream(1 << 20, decode_content=True):
-            pass
-        return 0
+        return _discard(api.credentials.pool.request("GET", url, headers=headers, preload_content=False))
 
     def by_models(kind: str) -> int:
         return len(pd.DataFrame((item.metadata.name, item.metadata.creation_timestamp) for item in typed[kind]().items))

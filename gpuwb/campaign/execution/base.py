@@ -47,7 +47,7 @@ class Listener(NamedTuple):
 class Listeners(NamedTuple):
     """`before` and `after` are retried, and repeated by a client that attaches, as each listener is."""
 
-    # It is given a way to get the plan's nodes without listing them.
+    # It asks for the plan's nodes when it needs them, since they may change while it prunes.
     before: Callable[[Callable[[], Sequence[Node]]], None] = lambda _: None
     each: Sequence[Listener] = ()
     after: Callable[[Sequence[Record]], None] = lambda _: None
